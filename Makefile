@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+RUN_DIR ?= runs/sentiment-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install quickstart lint test test-all test-gpu bench bench-server
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+quickstart: install
+	$(BIN)/aligner run --config-name sentiment 'run_dir="$(RUN_DIR)"'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install
+	$(BIN)/pytest -m 'not full'
+
+test-all: install
+	$(BIN)/pytest
+
+test-gpu: install
+	TEST_ON_GPU=1 $(BIN)/pytest tests/backends/test_layouts.py tests/launch/test_layouts.py
+
+# TRL needs numpy 2 and PyTriton numpy 1, so the peer has an environment of its own.
+.venv-trl/.installed: benchmarks/trl-requirements.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/pip install --quiet --requirement $<
+	touch $@
+
+bench: install .venv-trl/.installed
+	$(BIN)/python benchmarks/versus_trl.py --trl-python .venv-trl/bin/python
+
+bench-server: install
+	$(BIN)/python benchmarks/server_throughput.py

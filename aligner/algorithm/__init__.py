@@ -1,0 +1,1 @@
+"""The maths of PPO, with no models and no I/O."""

@@ -1,0 +1,17 @@
+"""PPO's losses, per token. Callers divide their sum by the tokens of the whole global batch."""
+
+import torch
+from torch import Tensor
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, ratio_eps: float) -> Tensor:
+    ratio = (logprobs - old_logprobs).exp()
+    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - ratio_eps, 1 + ratio_eps))
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    error = (values - returns).square()
+    if clip > 0:
+        clipped = old_values + (values - old_values).clamp(-clip, clip)
+        error = torch.maximum(error, (clipped - returns).square())
+    return 0.5 * error

@@ -1,0 +1,1 @@
+"""Typed configs. Types are here; defaults and comments are in examples/conf."""

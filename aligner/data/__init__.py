@@ -1,0 +1,1 @@
+"""Prompt files, tokenizing and prompt order."""

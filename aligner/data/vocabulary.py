@@ -1,0 +1,19 @@
+"""Tells whether token ids mean the same to two models."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+
+def digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    base: str  # digest of the trained vocabulary, with its ids
+    added: dict[str, int]  # tokens appended to it, such as a reward model's pad token
+
+    def covers(self, other: "Vocabulary") -> bool:
+        """Whether every id of `other` is the same token here."""
+        return self.base == other.base and other.added.items() <= self.added.items()

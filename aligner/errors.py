@@ -1,0 +1,56 @@
+"""Failures that are reported as one message, with no traceback."""
+
+import re
+
+
+class AlignerError(Exception):
+    """A failure whose message says all that there is to know."""
+
+    exit_code = 1
+
+
+class UserError(AlignerError):
+    """The user's input is wrong. The message gives the place, the value and the remedy."""
+
+    exit_code = 2
+
+
+class Paused(AlignerError):
+    """A signal or a time limit stopped the run. The same command carries on."""
+
+    exit_code = 75
+
+
+class NonFinite(AlignerError):
+    """A loss, gradient or logit is NaN or infinite. No weight was changed by it."""
+
+    def __init__(self, message: str, on_every_rank: bool = False) -> None:
+        super().__init__(message)
+        self.on_every_rank = on_every_rank
+
+
+class ProcessDied(AlignerError):
+    """A role lost its Triton or one of its ranks. Starting it again may well help."""
+
+
+class ServerError(AlignerError):
+    """A server gave no usable answer."""
+
+
+class ServerUnavailable(ServerError):
+    """A server could not be reached, or did not answer in time."""
+
+
+class RequestRefused(ServerError):
+    """A server turned the request down, and would do so again."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, without the advice that follows."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a terminal shows them instead of obeying them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,78 @@
+"""Writes that a crash cannot leave half done: a file or folder appears whole, or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from aligner.errors import AlignerError, first_line
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder loses its name first, so that no part of it is left under that name."""
+    if path.is_dir() and not path.is_symlink():
+        doomed = path.with_name(f".{path.name}.deleted")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed), ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what interrupted writes and deletions left in `folder`."""
+    for path in [*folder.glob(".*.deleted"), *folder.glob(".*.partial")]:
+        remove(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Lend a name to write a file or folder under. On success it is flushed to disk and takes the place of `path`."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(draft)
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            _flush(written)
+        if path.is_dir():
+            remove(path)
+        draft.replace(path)
+        _flush(path.parent)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        if draft.exists():
+            remove(draft)
+
+
+@contextmanager
+def append(path: Path) -> Iterator[BinaryIO]:
+    """Lend the end of a file. What is written there is on disk when the block ends."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            yield file
+        _flush(path)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def cannot_write(path: Path, error: Exception) -> AlignerError:
+    reason = getattr(error, "strerror", None) or first_line(error)
+    return AlignerError(f"Cannot write {path}: {reason}. What was saved before is whole. Mend that and run again.")
+
+
+def write_json(path: Path, data: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(data, indent=1) + "\n")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The Rollout record, the buffer and the dumps."""

@@ -1,0 +1,32 @@
+"""Rollouts that wait to be trained on."""
+
+from dataclasses import dataclass, field
+
+from aligner.rollouts.record import Rollout
+
+
+@dataclass
+class Buffer:
+    """Oldest first. A batch leaves only once its update is done, so a step can be abandoned with nothing lost."""
+
+    waiting: list[Rollout] = field(default_factory=list)
+    generated: int = 0  # rollouts ever added, which is the next id
+    refills: int = 0
+
+    @property
+    def trained(self) -> int:
+        return self.generated - len(self.waiting)
+
+    def holds(self, count: int) -> bool:
+        return len(self.waiting) >= count
+
+    def add(self, rollouts: list[Rollout]) -> None:
+        self.waiting += rollouts
+        self.generated += len(rollouts)
+        self.refills += 1
+
+    def oldest(self, count: int) -> list[Rollout]:
+        return self.waiting[:count]
+
+    def drop(self, count: int) -> None:
+        del self.waiting[:count]

@@ -1,0 +1,41 @@
+"""One sampled response, from generation to the update."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+def _not_yet() -> np.ndarray:
+    return np.empty(0, np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    id: int
+    prompt: str
+    response: str
+    tokens: np.ndarray  # int64: the prompt, then the response as sampled
+    prompt_length: int
+    finished: bool  # ended by an end token or string, not by max_length
+    policy_version: int  # steps taken before it was generated
+    # The arrays below are float32, with one entry per response token.
+    logprobs: np.ndarray  # of the weights that sampled it
+    # Filled in by scoring:
+    reward: float | None = None
+    ref_logprobs: np.ndarray = field(default_factory=_not_yet)
+    # Filled in by the step that trains on it:
+    values: np.ndarray = field(default_factory=_not_yet)
+    returns: np.ndarray = field(default_factory=_not_yet)
+    advantages: np.ndarray = field(default_factory=_not_yet)
+
+    # The generator's own log-probs, where `logprobs` had to be recomputed by the trainer.
+    sampler_logprobs: np.ndarray = field(default_factory=_not_yet)
+
+    @property
+    def response_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def kl(self) -> float:
+        """The signed log-ratio to the reference, summed over the response."""
+        return float((self.logprobs - self.ref_logprobs).sum(dtype=np.float64))

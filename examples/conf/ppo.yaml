@@ -1,0 +1,33 @@
+# All three roles on this machine: aligner run OVERRIDES
+# A server whose port is left at its default gets a free one, and the actor is told where to find it.
+
+defaults:
+  - inference_rm@reward
+  - gpt_ppo_critic@critic
+  - gpt_ppo_actor@actor
+  - _self_
+
+run_dir: runs/ppo
+max_restarts: 3  # how often each role is started again after being killed
+
+reward:
+  exp_manager:
+    explicit_log_dir: ${run_dir}/reward
+
+critic:
+  exp_manager:
+    explicit_log_dir: ${run_dir}/critic
+    accept_changes: ${actor.exp_manager.accept_changes}
+  trainer:
+    ppo:
+      max_steps: null  # the schedule spans the actor's run
+  model:
+    global_batch_size: ${actor.model.global_batch_size}
+    micro_batch_size: ${actor.model.micro_batch_size}
+
+actor:
+  exp_manager:
+    explicit_log_dir: ${run_dir}/actor
+  remote_critic_rm:
+    reward_model:
+      ip: null  # the address of a standing reward server; null starts one for this run

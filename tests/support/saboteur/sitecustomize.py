@@ -1,0 +1,85 @@
+"""Put on PYTHONPATH, this makes the roles of a run send signals at exact points of their work.
+
+TEST_FAULTS names a folder. Each NAME.json in it is {"role", "point", "call", "victims", "signal"}: in that role's
+process, just after its call-th pass through the point, the victims get the signal. The file is then renamed to
+NAME.fired, which is the proof that it happened. Faults fire in the order of their names.
+"""
+
+import importlib.abc
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+POINTS = {
+    "generate": ("aligner.generation.stopping", "StopRule", "ended"),
+    "score": ("aligner.serving.scoring", "Scorer", "__call__"),
+    "train": ("aligner.backends.hf.optimizer", "NamedOptimizer", "step"),
+    "save": ("aligner.backends.hf.backend", "HFBackend", "export"),
+    "saved": ("aligner.training.saving", "Saver", "_write"),
+    "logged": ("aligner.training.metrics", "MetricsLog", "add"),
+}
+ROLES = {"serve-reward": "reward", "serve-critic": "critic", "train-actor": "actor"}
+
+
+def targets(victims):
+    import psutil
+
+    supervisor = psutil.Process().parent()
+    if victims == "everything":
+        found = [supervisor, *supervisor.children(recursive=True)]
+    else:
+        found = [p for p in supervisor.children() if any(ROLES.get(word) in victims for word in p.cmdline())]
+    return sorted(found, key=lambda process: process.pid == os.getpid())
+
+
+def passed(folder, role, point, calls):
+    for path in sorted(folder.glob("*.json"))[:1]:
+        try:
+            fault = json.loads(path.read_text())
+        except FileNotFoundError:
+            return
+        if (fault["role"], fault["point"]) == (role, point):
+            calls[path] = calls.get(path, 0) + 1
+            if calls[path] == fault["call"]:
+                processes = targets(fault["victims"])
+                if processes:
+                    path.rename(path.with_suffix(".fired"))
+                for process in processes:
+                    try:
+                        os.kill(process.pid, fault["signal"])
+                    except ProcessLookupError:
+                        continue
+
+
+class Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, folder, role):
+        self.folder, self.role, self.calls = folder, role, {}
+
+    def find_spec(self, name, path, target=None):
+        points = [(point, owner, method) for point, (module, owner, method) in POINTS.items() if module == name]
+        if not points:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_wrap(module):
+            execute(module)
+            for point, owner, method in points:
+                setattr(getattr(module, owner), method, self.wrap(getattr(getattr(module, owner), method), point))
+
+        spec.loader.exec_module = execute_and_wrap
+        return spec
+
+    def wrap(self, function, point):
+        def wrapped(*arguments, **options):
+            result = function(*arguments, **options)
+            passed(self.folder, self.role, point, self.calls)
+            return result
+
+        return wrapped
+
+
+if "TEST_FAULTS" in os.environ and "RANK" not in os.environ and (commands := set(ROLES) & set(sys.orig_argv)):
+    sys.meta_path.insert(0, Finder(Path(os.environ["TEST_FAULTS"]), ROLES[commands.pop()]))
