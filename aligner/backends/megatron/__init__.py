@@ -1,0 +1,1 @@
+"""The back end that runs megatron-core: tensor, pipeline, context and data parallel."""

@@ -1,0 +1,119 @@
+import json
+import pickle
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from aligner.backends import weights
+from aligner.config.layout import layout_of
+from aligner.config.load import load_config
+from aligner.config.schema import ActorConfig
+from aligner.errors import UserError
+from tests.support import backends, plain, tiny
+from tests.support.processes import ROOT, Child, needs_devices
+
+TP, PP, CP = (f"model.{name}_parallel_size=" for name in ("tensor_model", "pipeline_model", "context"))
+SP, GENERATION = "model.sequence_parallel=true", "model.ppo.generation_tensor_parallel_size="
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 2.0, "high_freq_factor": 3.0}
+MODELS = {  # a vocabulary of 17 divides by no parallel size
+    "llama": {
+        "vocab_size": 17,
+        "tie_word_embeddings": True,
+        "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16},
+    },
+    "mistral": {},
+    "qwen2": {"vocab_size": 17},
+    "qwen3": {"tie_word_embeddings": True, "head_dim": 6},
+    "gpt2": {},
+    "glm4_moe": {},
+}
+full = pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (2, [f"qwen3 {TP}2 {SP} {GENERATION}2", f"llama {CP}2", f"qwen2 {TP}2"]),
+        (3, [f"llama {PP}3", "gpt2"]),
+        pytest.param(
+            2, [f"qwen2 {GENERATION}2", f"mistral {PP}2", "glm4_moe", "llama model.backend=megatron"], marks=full
+        ),
+        pytest.param(
+            4,
+            [f"llama {TP}2 {PP}2 {SP} {GENERATION}2", f"qwen2 {CP}2", f"qwen3 {TP}2 {CP}2 {SP}", f"qwen3 {PP}2 {CP}2"],
+            marks=full,
+        ),
+    ],
+    ids=["TP2 and CP2", "PP3 and FSDP2", "FSDP2, PP2 and DP2", "products"],
+)
+def test_every_rank_gets_the_numbers_of_one_process(tmp_path, ranks, cases):
+    needs_devices(ranks)
+    for kind in {case.split()[0] for case in cases}:
+        tiny.save_model(tmp_path / kind, kind, num_hidden_layers=6 if kind == "llama" else 2, **MODELS[kind])
+    with ExitStack() as stack:
+        program, env = [sys.executable, "-m", "tests.backends.on_ranks", tmp_path], {"GLOO_SOCKET_IFNAME": "lo"}
+        children = [
+            stack.enter_context(Child([*program, i, ranks, *cases], tmp_path / f"{i}.log", env, ROOT))
+            for i in range(ranks)
+        ]
+        codes = [child.wait(400) for child in children]
+        assert codes == [0] * ranks, "\n".join(child.output[-3000:] for child in children)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("llama", f"{TP}2", "take 2 ranks, and there are 1. Set trainer.devices=2"),
+        ("llama", f"trainer.devices=2 {PP}2 model.backend=hf", "data parallel only"),
+        ("llama", f"trainer.devices=4 {TP}4", "does not divide the 2 key heads.*These would: 1, 2"),
+        ("llama", f"trainer.devices=3 {PP}3", "does not divide the 2 layers.*These would: 1, 2"),
+        ("llama", f"trainer.devices=3 {GENERATION}2", "These would: 1, 3"),
+        ("llama", "trainer.num_nodes=2", "torchrun"),
+        ("gpt2", "model.backend=megatron", "it is a gpt2.*model.backend=hf"),
+        ("gpt2", f"trainer.devices=2 {GENERATION}2", "it is a gpt2.*Set it to 1"),
+    ],
+)
+def test_an_impossible_layout_is_refused_before_any_weights_load(tmp_path, kind, settings, message):
+    (tiny.save_model(tmp_path, kind) / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=message):
+        backends.policy(tmp_path, *settings.split())
+
+
+def test_a_launchers_ranks_are_adopted_or_must_match(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert layout_of(load_config(ActorConfig, [f"{TP}2"])).data == 2
+    with pytest.raises(UserError, match="make 2 ranks, but 4 were started"):
+        layout_of(load_config(ActorConfig, ["trainer.devices=2"]))
+
+
+def test_a_large_model_is_written_in_several_files(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_FILE_BYTES", 5000)
+    expected = plain.causal(models.policy)
+    weights.write_tensors(expected.named_parameters(), tmp_path, "model")
+    expected.config.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 2
+    torch.testing.assert_close(plain.causal(tmp_path).state_dict(), expected.state_dict(), atol=0, rtol=0)
+    assert backends.policy(tmp_path, "model.backend=megatron").digest() == backends.policy(models.policy).digest()
+
+
+def test_checkpoint_metadata_may_name_only_plain_records(models, tmp_path):
+    (tmp_path / "optimizer").mkdir()
+    (tmp_path / "optimizer/.metadata").write_bytes(pickle.dumps(print))
+    with pytest.raises(UserError, match="refers to builtins.print"):
+        backends.policy(models.policy, "model.backend=megatron").load(None, tmp_path)
+
+
+def test_weights_that_megatron_would_misread_are_refused(tmp_path):
+    stored = load_file(path := tiny.save_model(tmp_path) / "model.safetensors")
+    save_file(stored | {"model.layers.0.mlp.up_proj.weight_scale_inv": torch.ones(1)}, path)
+    with pytest.raises(UserError, match="weight_scale_inv, which megatron would ignore"):
+        backends.policy(tmp_path, "model.backend=megatron")
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="it is quantized"):
+        backends.policy(tmp_path, "model.backend=megatron")
