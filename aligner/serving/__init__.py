@@ -1,0 +1,1 @@
+"""The reward and critic servers, their wire protocol and their clients."""

@@ -1,0 +1,116 @@
+"""The public client of a reward server."""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from aligner.errors import ServerError
+from aligner.serving.protocol import (
+    REWARD_TOKEN_VARIABLE,
+    TOKEN_VARIABLE,
+    Tensors,
+    access_token,
+    text_column,
+    token_inputs,
+)
+from aligner.serving.transport import Connection, retrying
+
+T = TypeVar("T")
+
+
+class RewardClient:
+    """Scores texts, conversations or token ids. It keeps no connection, so threads and forks may share it.
+
+    Each method returns float32 rewards: [B], or [B, A] from a server with A unmerged attributes. A call takes at most
+    about `timeout` seconds, in which a server that cannot be reached is tried up to `retries` more times; then it
+    raises ServerUnavailable. A bad request raises RequestRefused at once.
+    """
+
+    def __init__(
+        self,
+        address: str = "localhost:5555",
+        *,
+        token: str | None = None,
+        model_name: str = "reward_model",
+        timeout: float = 120.0,
+        retries: int = 8,
+        overlong: Literal["refuse", "keep_end", "keep_start"] = "refuse",
+    ) -> None:
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        if url.scheme != "http" or not url.hostname:
+            raise ValueError(f"address={address!r}: expected host:port, or http://host:port")
+        if timeout <= 0 or retries < 0:
+            raise ValueError("timeout must be above 0, and retries 0 or more")
+        token = token or access_token(REWARD_TOKEN_VARIABLE, TOKEN_VARIABLE)
+        self._server = Connection("reward", url.hostname, url.port or 5555, token)
+        self._model_name, self._timeout, self._retries, self._overlong = model_name, timeout, retries, overlong
+
+    def score(self, texts: Sequence[str]) -> np.ndarray:
+        """Whole texts: each a prompt with its response."""
+        return self._rewards(len(texts), lambda: {"sentences": _texts("texts", texts)})
+
+    def score_messages(self, conversations: Sequence[Sequence[Mapping[str, Any]]]) -> np.ndarray:
+        """Conversations that end with the response, which the server puts through its own chat template."""
+        return self._rewards(len(conversations), lambda: {"messages": _json(conversations)})
+
+    def score_tokens(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
+        """Token ids from the server's tokenizer, with no padding."""
+        return self._rewards(len(sequences), lambda: token_inputs([_ids(row) for row in sequences]))
+
+    def score_responses(
+        self, prompts: Sequence[str], responses: Sequence[str], rows: Sequence[Mapping[str, Any]] | None = None
+    ) -> np.ndarray:
+        """Prompts and responses apart, with the data records that a reward function reads."""
+        if len(prompts) != len(responses) or (rows is not None and len(rows) != len(prompts)):
+            raise ValueError("prompts, responses and rows must be equally long")
+        inputs = {"prompts": _texts("prompts", prompts), "responses": _texts("responses", responses)}
+        return self._rewards(len(prompts), lambda: inputs | ({} if rows is None else {"rows": _json(rows)}))
+
+    def info(self) -> dict[str, Any]:
+        """The server's limits, and the `identity` of its weights, tokenizer and standardization."""
+        return asdict(self._call(lambda seconds: self._server.describe(self._model_name, seconds)))
+
+    def _rewards(self, count: int, make_inputs: Callable[[], Tensors]) -> np.ndarray:
+        if count == 0:
+            return np.empty(0, np.float32)
+        inputs = make_inputs()
+        if self._overlong != "refuse":
+            inputs["options"] = _json([{"overlong": self._overlong}] * count)
+        reply = self._call(lambda seconds: self._server.infer(self._model_name, inputs, seconds))
+        rewards = checked_rewards(reply, count, self._server)
+        return rewards[:, 0] if rewards.shape[1] == 1 else rewards
+
+    def _call(self, call: Callable[[float], T]) -> T:
+        deadline = time.monotonic() + self._timeout
+        return retrying(lambda: call(max(0.05, deadline - time.monotonic())), self._timeout, tries=self._retries + 1)
+
+
+def checked_rewards(reply: Tensors, count: int, server: Connection) -> np.ndarray:
+    rewards = reply.get("rewards", np.empty((0, 0)))
+    if rewards.ndim != 2 or len(rewards) != count:
+        raise ServerError(f"Asked {server} for {count} rewards and got {len(rewards)}.")
+    if not np.isfinite(rewards).all():
+        raise ServerError(f"Got a reward that is not finite from {server}.")
+    return rewards
+
+
+def _texts(name: str, texts: Sequence[str]) -> np.ndarray:
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"{name} must be a list of strings")
+    return text_column(list(texts))
+
+
+def _ids(row: Sequence[int]) -> np.ndarray:
+    ids = np.asarray(row)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise TypeError("sequences must be a list of lists of whole numbers")
+    return ids
+
+
+def _json(items: Sequence[Any]) -> np.ndarray:
+    return text_column([json.dumps(item) for item in items])

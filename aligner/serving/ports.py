@@ -1,0 +1,72 @@
+"""Claims a port before any costly work. On a busy one PyTriton would talk to whoever holds it."""
+
+import errno
+import ipaddress
+import logging
+import random
+import socket
+import time
+
+from aligner.errors import UserError
+
+log = logging.getLogger(__name__)
+_GRACE_SECONDS = 2.0  # a server that was just killed needs a moment to let go
+
+
+def claim_port(host: str, port: int, section: str) -> socket.socket:
+    """Check that Triton can bind here. Other aligner servers keep off the port while the result is open."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while True:
+        try:
+            return _claim(host, port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise UserError(
+                    f"{section}.host={host}, {section}.port={port}: cannot bind there ({error.strerror}). "
+                    "Give an address of this machine, and a port above 1023."
+                ) from None
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"{section}.port={port} is in use on {host}. Stop what is using it, or choose another port."
+                ) from None
+            time.sleep(0.1)
+
+
+def warn_if_open(host: str, section: str, token: str | None) -> None:
+    if token is None and not ipaddress.ip_address(_resolve(host, 0)[1][0]).is_loopback:
+        log.warning("%s.host=%s lets anyone who can reach it use this server. Set ALIGNER_TOKEN.", section, host)
+
+
+def free_port(host: str, taken: set[int]) -> int:
+    """From below the range of outgoing connections, one of which could otherwise take it before the server is up."""
+    for port in random.SystemRandom().sample(range(20000, 32000), 200):
+        try:
+            if port not in taken:
+                _claim(host, port).close()
+                return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                return port  # the server will say what is wrong with its host
+    raise UserError(f"Found no free port on {host}. Give the servers' ports.")
+
+
+def local_address(host: str) -> str:
+    """Where this machine reaches a server that is bound to `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _claim(host: str, port: int) -> socket.socket:
+    family, address = _resolve(host, port)
+    socket.create_server(address, family=family).close()
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0aligner-{address[0]}-{port}")
+    except OSError:
+        claim.close()
+        raise
+    return claim
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple]:
+    family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
+    return family, address

@@ -1,0 +1,161 @@
+"""`reward_model` and `critic_infer`: requests of any width are checked one by one, then scored together."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+
+from aligner.algorithm.readout import Readout
+from aligner.backends.model_files import ModelFiles
+from aligner.backends.protocol import Backend, Row
+from aligner.config.schema import Serving
+from aligner.data.vocabulary import digest
+from aligner.serving.endpoint import Endpoint, Reply, Signature, as_failure
+from aligner.serving.function import RewardFunction
+from aligner.serving.protocol import Description, ModelDescription, Options, Tensors, Turn, padded, text_column
+from aligner.serving.requests import BadRequest, check_size, column, settings
+from aligner.serving.samples import FunctionInput, check_form, function_input, model_input
+
+_TEXT_INPUTS = ("sentences", "messages", "prompts", "responses", "rows", "options")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    files: ModelFiles
+    backend: Backend
+    readout: Readout
+
+    def __call__(self, rows: list[Row]) -> list[np.ndarray]:
+        """Per row, [positions read, readout.width]."""
+        return [self.readout(torch.from_numpy(outputs)).numpy() for outputs in self.backend.score(rows)]
+
+
+@dataclass
+class _Job:
+    """One request on its way to a reply."""
+
+    rows: int
+    options: Options
+    ids: list[np.ndarray] = field(default_factory=list)
+    width: int = 0
+    for_function: FunctionInput | None = None
+    outputs: Tensors = field(default_factory=dict)
+    failure: Exception | None = None
+
+    def wants(self, output: str) -> bool:
+        return self.options.outputs in ("all", output)
+
+
+class Scoring:
+    def __init__(
+        self,
+        limits: Serving,
+        rewards: Scorer | None = None,
+        function: RewardFunction | None = None,
+        values: Scorer | None = None,
+        check_turn: Callable[[Turn], None] = lambda turn: None,
+    ) -> None:
+        self._limits, self._check_turn = limits, check_turn
+        self._rewards, self._function, self._values = rewards, function, values
+        self._scorer = rewards or values
+        self.lock = threading.Lock()  # each Triton model has a thread of its own, and a critic's share one network
+        self.rows_scored = 0
+        self.description = self._describe()
+
+    def endpoint(self, name: str) -> Endpoint:
+        inputs: Signature = dict.fromkeys(_TEXT_INPUTS, (bytes, (-1,)))
+        inputs |= dict.fromkeys(("tokens", "sequence_lengths"), (np.int64, (-1,)))
+        outputs: Signature = {"rewards": (np.float32, (-1,))} if self.description.reward_width else {}
+        outputs |= {"values": (np.float32, (-1,))} if self._values else {}
+        outputs |= {"token_counts": (np.int64, (1,)), "identity": (bytes, (1,))}
+        return Endpoint(name, self.answer, inputs, tuple(inputs), outputs, True, self.description)
+
+    def passes(self) -> int:
+        return sum(scorer.backend.passes() for scorer in (self._rewards, self._values) if scorer)
+
+    def answer(self, requests: Sequence[Tensors]) -> list[Reply]:
+        with self.lock:
+            jobs = [self._accept(request) for request in requests]
+            valid = [job for job in jobs if job.failure is None]
+            self._score([job for job in valid if not job.options.exclusive])
+            for job in valid:
+                if job.options.exclusive:
+                    self._score([job])
+        return [self._finish(job) for job in jobs]
+
+    def _accept(self, request: Tensors) -> _Job:
+        job = _Job(0, Options())
+        try:
+            job.rows = check_size(request, self._limits)
+            check_form(request)
+            if "options" in request:
+                job.options = settings(Options, "options", column(request, "options")[0], asdict(Options()))
+            if job.options.turn:
+                self._check_turn(job.options.turn)
+            files = self._scorer.files if self._scorer else None
+            if files:
+                job.ids, counts = model_input(request, files, job.options)
+                job.width = request["tokens"].shape[1] if "tokens" in request else max(map(len, job.ids))
+                job.outputs["token_counts"] = np.array(counts, np.int64)[:, None]
+            if self._function and job.wants("rewards"):
+                job.for_function = function_input(request, files, job.ids)
+        except Exception as error:
+            job.failure = error
+        return job
+
+    def _score(self, jobs: list[_Job]) -> None:
+        try:
+            for name, scorer in (("rewards", self._rewards), ("values", self._values)):
+                wanting = [job for job in jobs if job.wants(name)]
+                if scorer is None or not wanting:
+                    continue
+                rows = [Row(ids, len(ids) - 1 if name == "rewards" else 0) for job in wanting for ids in job.ids]
+                results = iter(scorer(rows))
+                self.rows_scored += len(rows)
+                for job in wanting:
+                    own = [next(results) for _ in job.ids]
+                    if name == "rewards":
+                        job.outputs[name] = np.concatenate(own)
+                    else:
+                        job.outputs[name] = padded([values[:, 0] for values in own], job.width, np.float32)
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].failure = error
+            else:  # find out whose fault it is
+                for job in jobs:
+                    self._score([job])
+
+    def _finish(self, job: _Job) -> Reply:
+        try:
+            if job.failure:
+                raise job.failure
+            if self._function and job.for_function:
+                extra = self._function(job.for_function)[:, None]
+                job.outputs["rewards"] = job.outputs["rewards"] + extra if self._rewards else extra
+            for name in {"rewards", "values"} & set(job.outputs):
+                if len(wrong := np.flatnonzero(~np.isfinite(job.outputs[name]).all(axis=1))):
+                    raise BadRequest(f"{name} row {wrong[0]}: the result is not finite. Check the model's weights.")
+        except Exception as error:
+            return as_failure(error)
+        return job.outputs | {"identity": text_column([self.description.identity_digest] * job.rows)}
+
+    def _describe(self) -> Description:
+        model, identity = None, {}
+        if scorer := self._scorer:
+            files, tokenizer = scorer.files, scorer.files.tokenizer
+            template = digest(tokenizer.template) if tokenizer.template else None
+            model = ModelDescription(tokenizer.vocabulary, files.embeddings, files.context, files.is_decoder, template)
+            identity = {
+                "weights": (self._values or scorer).backend.digest(),
+                "tokenizer": digest(
+                    [asdict(tokenizer.vocabulary), template, tokenizer.encode_samples(["A b."], False)]
+                ),
+                "standardization": digest(asdict(scorer.readout)),
+            }
+        if self._function:
+            identity["function"] = self._function.identity
+        width = self._rewards.readout.width if self._rewards else int(self._function is not None)
+        limits = self._limits.max_request_rows, self._limits.max_request_tokens
+        return Description(model, width, self._function is not None, *limits, identity)

@@ -1,0 +1,52 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from aligner import RequestRefused
+from tests.support import plain
+from tests.support.processes import Server
+from tests.support.requests import BAD_REQUESTS, with_padding
+
+
+def usage(server):
+    """Bytes of memory and of /dev/shm, over all the server's processes."""
+    family = server.family()
+    segments = {Path(m.path) for process in family for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+    return np.array(
+        [sum(p.memory_full_info().uss for p in family), sum(s.stat().st_size for s in segments if s.exists())]
+    )
+
+
+@pytest.mark.parametrize("count", [400, pytest.param(10_000, marks=pytest.mark.full)])
+def test_no_reply_is_wrong_or_lost_and_memory_stays_flat(models, reward_server, tmp_path, count):
+    random, model = np.random.default_rng(0), plain.classifier(models.reward).requires_grad_(False)
+    rows = [random.integers(0, 16, random.integers(1, 65)).tolist() for _ in range(200)]
+    truth = np.array([plain.reward(model, row).item() for row in rows])
+    bad = [(inputs, message) for inputs, message in BAD_REQUESTS if "max_request" not in message]
+
+    def call(server, i):
+        if i % 10 == 0:
+            inputs, message = bad[i // 10 % len(bad)]
+            with pytest.raises(RequestRefused, match=message):
+                server.connection.infer("reward_model", inputs, 60)
+        else:
+            chosen = np.random.default_rng(i).integers(0, len(rows), 1 + i % 4)
+            reply = server.connection.infer("reward_model", with_padding([rows[j] for j in chosen], i % 100, 0), 60)
+            np.testing.assert_allclose(reply["rewards"][:, 0], truth[chosen], atol=1e-4)
+
+    def soak(server):
+        readings = []
+        with ThreadPoolExecutor(16) as pool:
+            for part in np.array_split(np.arange(count), 5):
+                assert len(list(pool.map(lambda i: call(server, int(i)), part))) == len(part)
+                readings.append(usage(server))
+        print(f"MB of memory and /dev/shm after each fifth: {(np.array(readings) / 1e6).round(1).tolist()}")
+        assert (readings[-1] - readings[0] < [10e6, 5e6]).all()
+
+    if count < 1000:
+        soak(reward_server)
+    else:  # a server that no earlier test has warmed up
+        with Server("reward", tmp_path, f"rm_model_file={models.reward}") as server:
+            soak(server.ready())
