@@ -1,0 +1,33 @@
+"""`aligner export`: a kept step as a Hugging Face folder."""
+
+import shutil
+from pathlib import Path
+
+from aligner.checkpoint.run_record import read_run_record
+from aligner.checkpoint.store import CheckpointStore, Damaged
+from aligner.errors import UserError
+from aligner.files import replacing
+from aligner.rollouts.metrics_file import best_steps, read_metrics
+
+
+def export_step(folder: Path, target: Path, wanted: str) -> int:
+    """`wanted` is best, last or a number. With no validation the best is the last. Returns the step."""
+    store = CheckpointStore(folder)
+    record = read_run_record(folder)
+    final = record.finished_step if record and (folder / "model").is_dir() else None
+    kept = sorted({*store.steps(), *([final] if final else [])})
+    if not kept:
+        raise UserError(f"{folder} has no checkpoint or final model yet.")
+    ranked = [step for step in best_steps(read_metrics(folder)) if step in kept]
+    choices = {"best": ranked[0] if ranked else kept[-1], "last": kept[-1]} | {str(step): step for step in kept}
+    if (step := choices.get(wanted.lstrip("0"))) is None:
+        raise UserError(f"--step {wanted}: that step is not kept. Choose from {', '.join(choices)}.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not empty. Give a new folder.")
+    try:
+        weights = folder / "model" if step == final else store.open(step, weights_only=True).weights
+    except Damaged as problem:
+        raise UserError(f"The checkpoint of step {step} is damaged: {problem}. Choose another with --step.") from None
+    with replacing(target.resolve()) as draft:
+        shutil.copytree(weights, draft)
+    return step

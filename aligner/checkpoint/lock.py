@@ -1,0 +1,35 @@
+"""Keeps a second process out of a live run directory."""
+
+import fcntl
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aligner.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(folder: Path, key: str) -> Iterator[None]:
+    """The file system holds the lock and drops it when the process dies, so none is ever left stale on another node."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+")
+    except OSError as error:
+        raise UserError(f"{key}={folder}: cannot write there ({error.strerror}). Give another folder.") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            holder = file.read().strip() or "another process"
+            raise UserError(f"{key}={folder} is in use by {holder}. Stop that, or give another folder.") from None
+        except OSError as error:
+            log.warning("%s cannot be locked (%s), so take care to run only one process on it.", folder, error.strerror)
+        file.truncate(0)
+        os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        yield

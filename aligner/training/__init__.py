@@ -1,0 +1,1 @@
+"""The PPO loop and the updates of actor and critic."""
