@@ -1,0 +1,1 @@
+"""Assembling the roles, and starting and supervising them on one machine."""

@@ -1,0 +1,52 @@
+"""What `aligner run` shows in the terminal."""
+
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+from aligner.errors import printable
+from aligner.launch.terminal import Forgiving
+from aligner.rollouts.metrics_file import Metrics
+
+
+class Display:
+    """A progress bar on a terminal, and a line per step elsewhere."""
+
+    def __init__(self) -> None:
+        output: Any = Forgiving(sys.stdout)
+        self._console = Console(file=output, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        status = TextColumn("{task.description}", markup=False)
+        self._progress = Progress(
+            *columns, status, console=self._console, refresh_per_second=2, disable=not self._console.is_terminal
+        )
+        self._task = self._progress.add_task("loading the models", total=None)
+        self._said: set[str] = set()
+
+    def __enter__(self) -> "Display":
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._progress.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+    def warn(self, text: str) -> None:
+        if text not in self._said:  # a restarted role repeats itself
+            self._said.add(text)
+            self.say(f"warning: {text}", "yellow")
+
+    def step(self, row: Metrics, last_step: int) -> None:
+        step = int(row["step"])
+        status = f"reward {row['rollout/reward']:.3f}  KL {row['rollout/kl']:.2f}" if step else "training"
+        self._progress.update(self._task, completed=step, total=last_step, description=status)
+        if step and not self._console.is_terminal:
+            self.say(f"step {step}/{last_step}  {status}")
+        if "val/reward" in row:
+            self.say(f"validation at step {step}: reward {row['val/reward']:.3f}  KL {row['val/kl']:.2f}")

@@ -1,0 +1,68 @@
+"""Kill any process, and the run ends with the same weights."""
+
+import signal
+
+import pytest
+
+from tests.support import runs
+from tests.support.faults import fault, run_with_faults
+
+ALL = ["reward", "critic", "actor"]
+
+
+def during_each_phase(victims):
+    """In the generation for step 3, with three rollouts waiting; in an update; and half way through a save."""
+    return [
+        fault("actor", "generate", 330, victims),
+        fault("actor", "train", 6, victims),
+        fault("actor", "save", 1, victims),
+    ]
+
+
+CASES = {
+    # The critic dies before any checkpoint; the actor with a part-full buffer; then all, in a save.
+    "one of each kind": [
+        fault("critic", "train", 6, ["critic", "reward"]),
+        fault("actor", "generate", 40),
+        fault("actor", "save", 2, "everything"),
+    ],
+    "reward": [*during_each_phase(["reward"]), fault("reward", "score", 1)],
+    "critic": [*during_each_phase(["critic"]), fault("critic", "save", 1)],
+    "actor": [*during_each_phase(["actor"]), fault("actor", "saved", 1), fault("actor", "logged", 1)],
+    "all roles": during_each_phase(ALL),
+}
+
+
+@pytest.mark.parametrize("case", [pytest.param(c, marks=() if "kind" in c else pytest.mark.full) for c in CASES])
+def test_a_killed_run_equals_the_unbroken_one(unbroken, models, tmp_path, case):
+    launches = run_with_faults(tmp_path, [*runs.run_settings(models, tmp_path / "run"), "max_restarts=9"], CASES[case])
+    assert launches[-1][0] == 0, launches
+    assert "was killed by signal 9. Restart 1 of 9" in launches[0][1]
+    runs.assert_same_run(unbroken, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [fault("actor", "train", 10, "everything", signal.SIGTERM)],
+        pytest.param(
+            [
+                fault("actor", "generate", 330, "everything", signal.SIGINT),
+                fault("actor", "train", 2, ["critic"], signal.SIGTERM),
+            ],
+            marks=pytest.mark.full,
+        ),
+    ],
+    ids=["in an update", "in generation, then the critic alone"],
+)
+def test_a_signal_to_every_process_saves_and_pauses(unbroken, models, tmp_path, faults):
+    *paused, last = run_with_faults(tmp_path, runs.run_settings(models, tmp_path / "run"), faults)
+    assert [(code, "is saved" in output) for code, output in paused] == [(75, True)] * len(faults), paused
+    assert last[0] == 0
+    runs.assert_same_run(unbroken, tmp_path / "run")
+
+
+def test_restarts_are_bounded(models, tmp_path):
+    settings = [*runs.run_settings(models, tmp_path / "run"), "max_restarts=0"]
+    ((code, output),) = run_with_faults(tmp_path, settings, [fault("critic", "train", 1)])
+    assert code == 1 and "The critic was killed by signal 9, and max_restarts=0 are used up" in output
