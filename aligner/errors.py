@@ -1,6 +1,8 @@
 """Failures that are reported as one message, with no traceback."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class AlignerError(Exception):
@@ -43,6 +45,21 @@ class ServerUnavailable(ServerError):
 
 class RequestRefused(ServerError):
     """A server turned the request down, and would do so again."""
+
+
+@contextmanager
+def noting(problems: list[str], prefix: str = "") -> Iterator[None]:
+    """Add the block's UserError to `problems`, so that the next check can run too."""
+    try:
+        yield
+    except UserError as error:
+        problems += [prefix + line for line in str(error).split("\n")]
+
+
+def refuse(problems: list[str]) -> None:
+    """Raise them all at once, a line each."""
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
 
 
 def first_line(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from aligner.errors import AlignerError, first_line
+from aligner.errors import AlignerError, UserError, first_line
 
 
 def remove(path: Path) -> None:
@@ -58,6 +58,11 @@ def append(path: Path) -> Iterator[BinaryIO]:
         _flush(path)
     except OSError as error:
         raise cannot_write(path, error) from None
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not empty. Give a new folder.")
 
 
 def cannot_write(path: Path, error: Exception) -> AlignerError:

@@ -17,15 +17,19 @@ _MOST_DIGITS = 1000  # int() refuses very long numbers, and a policy may well wr
 def final_number(
     prompts: Sequence[str], responses: Sequence[str], rows: Sequence[Mapping[str, Any]], column: str = "answer"
 ) -> list[float]:
-    """1 if a response's final number equals that of its row's `column`, else 0.
+    """1 if a response's final number equals that of its row's `column` (or `outer.inner`), else 0.
 
     The final number is the first after the last `####` or `\\boxed{`; with neither, it is the last in the text.
     """
     rewards = []
     for i, (response, row) in enumerate(zip(responses, rows, strict=True)):
-        if column not in row:
-            raise ValueError(f"row {i} has no column {column!r}, only {list(row)}; set reward_function_kwargs.column")
-        answer = row[column]
+        answer: Any = row
+        for name in [column] if column in row else column.split("."):
+            if not isinstance(answer, Mapping) or name not in answer:
+                raise ValueError(
+                    f"row {i} has no column {column!r}, only {list(row)}; set reward_function_kwargs.column"
+                )
+            answer = answer[name]
         expected = Fraction(str(answer)) if type(answer) in (int, float) else _final(str(answer))
         if expected is None:
             raise ValueError(f"row {i} has no number in its column {column!r}: {str(answer)[:60]!r}")

@@ -2,13 +2,15 @@
 
 import difflib
 import logging
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aligner.config.nemo_keys import ACTOR_GOVERNS, NO_MEANING, NOT_BUILT
-from aligner.errors import UserError
+from aligner.config.nemo_keys import foreign
+from aligner.errors import refuse
 
 log = logging.getLogger(__name__)
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
 
 def flatten(data: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -19,26 +21,40 @@ def flatten(data: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield f"{prefix}{name}", value
 
 
-def check_keys(data: dict[Any, Any], settings: Iterable[str], roles: dict[str, str]) -> None:
-    """Refuse every key of `data` that would otherwise be ignored. `roles` maps a key prefix to the role under it."""
+def check_keys(
+    data: dict[Any, Any], settings: Iterable[str], roles: dict[str, str], resolve: Callable[[str], Any]
+) -> list[str]:
+    """Refuse every key of `data` that would otherwise be ignored, and return the others that are not settings.
+
+    `roles` maps a key prefix to the role under it, and `resolve` gives a key's value after interpolation.
+    """
     settings = list(settings)
-    not_built = {prefix + key: fine for prefix, role in roles.items() for key, fine in NOT_BUILT[role].items()}
-    no_meaning = [prefix + key for prefix in roles for key in NO_MEANING]
-    no_meaning += [prefix + key for prefix, role in roles.items() if role == "critic" for key in ACTOR_GOVERNS]
-    noticed = []
+    problems, harmless, noticed = [], [], []
     for key, value in flatten(data):
         if covering(key, settings) or any(setting.startswith(f"{key}.") for setting in settings):
             continue
-        if known := covering(key, not_built):
-            if value is not None and value not in not_built[known]:
-                remedy = f"Set it to {str(not_built[known][0]).lower()}, or leave" if not_built[known] else "Leave"
-                raise UserError(f"{key}={value}: this version does not support that yet. {remedy} it out.")
-        elif covering(key, no_meaning):
-            noticed.append(key)
+        prefix = next((prefix for prefix in roles if key.startswith(prefix)), None)
+        row = None if prefix is None else foreign(roles[prefix], key.removeprefix(prefix))
+        mirrored = next((f"{prefix}{name}" for name in row.mirrors if f"{prefix}{name}" in settings), "") if row else ""
+        if row is None or (row.mirrors and not mirrored):
+            problems.append(f"{key}: there is no such key. Did you mean {_nearest(key, settings)}?")
+        elif mirrored and value is not None and resolve(key) != resolve(mirrored):
+            problems.append(f"{key}={value} would change nothing. Set {mirrored} instead.")
+        elif row.only is not None and value is not None and resolve(key) not in row.only:
+            remedy = f"Set it to {str(row.only[0]).lower()}, or leave" if row.only else "Leave"
+            problems.append(f"{key}={value} is not supported. {remedy} it out. {row.instead}".strip())
         else:
-            raise UserError(f"{key}: there is no such key. Did you mean {_nearest(key, [*settings, *not_built])}?")
-    if noticed:
+            harmless.append(key)
+            noticed += [key] if row.only is None and not row.mirrors else []
+    refuse(problems)
+    if noticed and is_first_rank():
         log.warning("These NeMo-Aligner keys have no meaning here and change nothing: %s", ", ".join(noticed))
+    return harmless
+
+
+def is_first_rank() -> bool:
+    """Under a launcher every rank reads the config, and one notice is enough."""
+    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
 
 
 def covering(key: str, known: Iterable[str]) -> str | None:

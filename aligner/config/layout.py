@@ -1,10 +1,9 @@
 """How many ranks a role has, and how its model is laid out over them."""
 
 import math
-import os
 from dataclasses import dataclass
 
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig
+from aligner.config.schema import ActorConfig, CriticConfig, RewardTrainingConfig, RoleConfig
 from aligner.errors import UserError
 
 
@@ -18,14 +17,14 @@ class Layout:
     sequence_parallel: bool = False
     generation_tensor: int = 1
 
+    def __str__(self) -> str:
+        sizes = {"tensor": self.tensor, "pipeline": self.pipeline, "context": self.context, "data": self.data}
+        ways = "".join(f", {size}-way {name} parallel" for name, size in sizes.items() if size > 1)
+        return f"{self.backend} on {self.ranks} rank{'s' * (self.ranks > 1)}{ways}"
+
     @property
     def data(self) -> int:
         return self.ranks // (self.tensor * self.pipeline * self.context)
-
-
-def launched_ranks() -> int | None:
-    """The number of ranks, if a launcher such as torchrun started this process as one of them."""
-    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
 def divisors(*numbers: int) -> str:
@@ -33,19 +32,9 @@ def divisors(*numbers: int) -> str:
     return ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
 
 
-def layout_of(config: RewardConfig | CriticConfig | ActorConfig, prefix: str = "") -> Layout:
+def layout_of(config: RoleConfig | RewardTrainingConfig, prefix: str = "") -> Layout:
     """Refuses a layout that is impossible whatever the model."""
-    machine, model, launched = config.trainer, config.model, launched_ranks()
-    asked = machine.num_nodes * machine.devices
-    if launched is None and machine.num_nodes > 1:
-        raise UserError(
-            f"{prefix}trainer.num_nodes={machine.num_nodes} needs a launcher. Start the role with torchrun."
-        )
-    if launched is not None and asked not in (1, launched):
-        raise UserError(
-            f"trainer.num_nodes and trainer.devices make {asked} ranks, but {launched} were started. Match them."
-        )
-    ranks = launched or asked
+    model, ranks = config.model, config.trainer.num_nodes * config.trainer.devices
     sizes = model.tensor_model_parallel_size, model.pipeline_model_parallel_size, model.context_parallel_size
     split = math.prod(sizes)
     if ranks % split:
@@ -56,6 +45,8 @@ def layout_of(config: RewardConfig | CriticConfig | ActorConfig, prefix: str = "
     backend = ("megatron" if split > 1 else "hf") if model.backend == "auto" else model.backend
     if backend == "hf" and split > 1:
         raise UserError(f"{prefix}model.backend=hf is data parallel only. Set it to megatron, or the sizes to 1.")
+    if backend == "megatron" and isinstance(config, ActorConfig | CriticConfig) and config.model.peft.lora:
+        raise UserError(f"{prefix}model.peft.peft_scheme=lora needs the hf back end. Use it, or train all weights.")
     generation = config.model.ppo.generation_tensor_parallel_size if isinstance(config, ActorConfig) else 1
     if ranks % generation:
         raise UserError(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -13,18 +14,21 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from aligner.config.keys import check_keys
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RunConfig
+from aligner.config.keys import check_keys, flatten
+from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RewardTrainingConfig, RunConfig
 from aligner.config.typed import build, leaf_keys
 from aligner.errors import UserError, first_line
+from aligner.files import write_json
+from aligner.nemo_archive import is_nemo, open_archive
 
 T = TypeVar("T")
 
 # Each kind's file of defaults, and the role under each of its key prefixes.
-_KINDS: dict[type, tuple[str, dict[str, str]]] = {
+KINDS: dict[type, tuple[str, dict[str, str]]] = {
     RewardConfig: ("inference_rm", {"": "reward"}),
     CriticConfig: ("gpt_ppo_critic", {"": "critic"}),
     ActorConfig: ("gpt_ppo_actor", {"": "actor"}),
+    RewardTrainingConfig: ("training_rm", {"": "rm"}),
     RunConfig: ("ppo", {"reward.": "reward", "critic.": "critic", "actor.": "actor"}),
 }
 
@@ -36,19 +40,29 @@ def examples_dir() -> Path:
 
 
 def load_config(kind: type[T], overrides: Sequence[str] = (), name: str | None = None, folder: str | None = None) -> T:
-    """The defaults of `kind`, under the file `name` from `folder` or examples/conf, under `overrides`."""
-    defaults, roles = _KINDS[kind]
+    """The defaults of `kind`, under a preset, under the file `name` from `folder` or examples/conf, under the rest."""
+    defaults, roles = KINDS[kind]
     _register_resolvers()
+    presets = [text for text in overrides if text.lstrip("+").startswith("preset=")]
     try:
         config = _compose(defaults, None)
         OmegaConf.set_struct(config, False)  # check_keys refuses unknown keys, with a better message
+        shipped = dict(flatten(_plain(config)))
+        for text in presets:
+            _apply_preset(config, text.partition("=")[2], roles)
+        base = _plain(config)
         if name or folder:
-            config = cast(
-                DictConfig, OmegaConf.merge(config, OmegaConf.to_container(_compose(name or defaults, folder)))
-            )
-        for override in overrides:
-            _apply(config, override)
-        check_keys(cast(dict, OmegaConf.to_container(config)), leaf_keys(kind), roles)
+            file = dict(flatten(_plain(_compose(name or defaults, folder))))
+            # A file that builds on ours brings our defaults along, and those must not undo the preset.
+            inherited = shipped.keys() <= file.keys()
+            for key, value in file.items():
+                if not (inherited and key in shipped and value == shipped[key]):
+                    _set(config, base, key, value, f"{key}={value}")
+        for text in overrides:
+            if text not in presets:
+                _set(config, base, *_parse(text), text)
+        for key in check_keys(_plain(config), leaf_keys(kind), roles, partial(OmegaConf.select, config)):
+            OmegaConf.update(config, key, None)  # it may refer to keys that do not exist here
         data = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or name or 'config'}: {first_line(error)}") from None
@@ -61,7 +75,7 @@ def to_yaml(config: Any) -> str:
 
 def write_resolved(config: Any, path: Path) -> None:
     """Hand a finished config to another process. Nothing in it is interpolated a second time."""
-    path.write_text(json.dumps(asdict(config)))
+    write_json(path, asdict(config))
 
 
 def read_resolved(kind: type[T], path: Path) -> T:
@@ -73,6 +87,8 @@ def _register_resolvers() -> None:
     OmegaConf.register_new_resolver("multiply", lambda a, b: a * b, replace=True)
     OmegaConf.register_new_resolver("int_div", lambda a, b: a // b, replace=True)
     OmegaConf.register_new_resolver("subtract", lambda a, b: a - b, replace=True)
+    OmegaConf.register_new_resolver("equal", lambda a, b: a == b, replace=True)
+    OmegaConf.register_new_resolver("size_in_archive", _size_in_archive, replace=True)
 
 
 def _compose(name: str, folder: str | None) -> DictConfig:
@@ -89,8 +105,29 @@ def _compose(name: str, folder: str | None) -> DictConfig:
         raise UserError(f"{file}: {' '.join(str(error).split('Config search path')[0].split())}") from None
 
 
-def _apply(config: DictConfig, text: str) -> None:
-    """Set one key. `key=`, `+key=` and `++key=` mean the same, as every valid key has a default; `~key` unsets."""
+def _plain(config: DictConfig) -> dict[str, Any]:
+    return cast(dict, OmegaConf.to_container(config))
+
+
+def _apply_preset(config: DictConfig, name: str, roles: dict[str, str]) -> None:
+    files = {path.stem: path for path in (examples_dir() / "conf" / "preset").glob("*.yaml")}
+    if name not in files:
+        raise UserError(f"preset={name}: there is no such preset. Choose from {', '.join(files)}.")
+    by_role = yaml.safe_load(files[name].read_text())
+    for prefix, role in roles.items():
+        for key, value in flatten(by_role[role], prefix):
+            OmegaConf.update(config, key, value)
+
+
+def _size_in_archive(model: str | None, key: str) -> int:
+    if model is None or not is_nemo(model):
+        return 1
+    with open_archive(Path(model).expanduser()) as archive:
+        return archive.config.get(key) or 1
+
+
+def _parse(text: str) -> tuple[str, Any]:
+    """`key=`, `+key=` and `++key=` mean the same, as every valid key has a default. `~key` gives null."""
     try:
         override = OverridesParser.create().parse_override(text)
     except HydraException as error:
@@ -102,7 +139,18 @@ def _apply(config: DictConfig, text: str) -> None:
         raise UserError(
             f"{text}: sweeps are not supported. Write a list as [a,b], and put text with a comma in quotes."
         )
+    return override.key_or_group, None if override.is_delete() else override.value()
+
+
+def _set(config: DictConfig, defaults: dict[str, Any], key: str, value: Any, origin: str) -> None:
+    """A section that is set to null goes back to its defaults."""
+    section: Any = defaults
+    for name in key.split("."):
+        section = section.get(name) if isinstance(section, dict) else None
     try:
-        OmegaConf.update(config, override.key_or_group, None if override.is_delete() else override.value(), merge=True)
+        if value is None and isinstance(section, dict):
+            OmegaConf.update(config, key, section, merge=False)
+        else:
+            OmegaConf.update(config, key, value, merge=True)
     except (OmegaConfBaseException, TypeError, ValueError) as error:
-        raise UserError(f"{text}: the value does not fit this key ({first_line(error)}).") from None
+        raise UserError(f"{origin}: the value does not fit this key ({first_line(error)}).") from None

@@ -1,47 +1,89 @@
-"""Keys that NeMo-Aligner's users know and that are not settings here. A key covers everything under it."""
+"""The one table of keys that NeMo-Aligner's users know and that are not settings here.
 
+A key covers everything under it. Where a role has a setting of the same name, the setting holds.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
-_TRAINED: dict[str, tuple[Any, ...]] = {
-    "exp_manager.resume_from_checkpoint": (),
-    "exp_manager.create_wandb_logger": (False,),
-    "exp_manager.wandb_logger_kwargs": (),
-    "model.peft.peft_scheme": ("none",),
-    "model.peft.lora_tuning": (),
-}
+_ALL = "reward critic actor rm"
 
-# Features that are not built. Each key is refused unless it is null or has one of the listed values, which describe
-# what happens anyway.
-NOT_BUILT: dict[str, dict[str, tuple[Any, ...]]] = {
-    "reward": {},
-    "critic": _TRAINED | {"model.use_avg_pool": (False,)},
-    "actor": _TRAINED
-    | {
-        "trainer.ppo.advantage_estimator": ("gae",),
-        "model.data.prompt_key": (),
-    },
-}
 
-# Keys that steer parts of NeMo which do not exist here, and that change no result. They get one notice.
-NO_MEANING = (
-    "trainer.ppo.trt_llm",
-    "model.mcore_gpt",
-    "model.megatron_amp_O2",
-    "model.reward_model_type",
-    "model.activations_checkpoint_method",
-    "model.optim.bucket_cap_mb",
-    "model.optim.overlap_grad_sync",
-    "model.optim.contiguous_grad_buffer",
-    "model.data.data_impl",
-    "model.data.splits_string",
-    "model.data.skip_warmup",
-    "model.data.num_workers",
-    "model.data.data_prefix.test",
+@dataclass(frozen=True)
+class Foreign:
+    """With neither `only` nor `mirrors`, these keys change no result, and get a notice."""
+
+    keys: str
+    roles: str = _ALL
+    only: tuple[Any, ...] | None = None  # refused unless null or one of these, which say what happens anyway
+    mirrors: tuple[str, ...] = ()  # refused unless null or equal to the first of these settings that the role has
+    instead: str = ""
+
+
+TABLE = (
+    # Lightning, Apex, Transformer Engine and TensorRT-LLM
+    Foreign("trainer.logger trainer.enable_checkpointing trainer.use_distributed_sampler"),
+    Foreign("trainer.ppo.trt_llm trainer.ppo.trt_model_dir model.ppo.trt_llm model.enable_nge", "actor"),
+    Foreign("trainer.ppo.batch_iterator trainer.ppo.flask_server", "actor"),
+    Foreign("model.mcore_gpt model.megatron_amp_O2 model.overwrite_base_config model.use_tp_pp_dp_mapping"),
+    Foreign("model.ub_tp_comm_overlap model.ub_tp_comm_overlap_cfg model.force_head_dtype"),
+    Foreign("model.activations_checkpoint_method model.activations_checkpoint_num_layers"),
+    Foreign("model.optim.bucket_cap_mb model.optim.overlap_grad_sync model.optim.contiguous_grad_buffer"),
+    Foreign("model.optim.overlap_param_sync model.optim.contiguous_param_buffer"),
+    # Padding, and what the model or the data says for itself
+    Foreign("trainer.ppo.rollout_batch_seq_length trainer.ppo.pad_sequence_length_to_multiple"),
+    Foreign("model.max_position_embeddings model.share_embeddings_and_output_weights model.output_sequence"),
+    Foreign("model.reward_model_type model.regression.load_rm_head_weights trainer.rm.val_random_sampler"),
+    Foreign("model.data.data_impl model.data.splits_string model.data.skip_warmup model.data.num_workers"),
+    Foreign("model.data.index_mapping_dir model.data.data_prefix.test"),
+    Foreign("model.ppo.sampling_params.all_probs model.ppo.sampling_params.compute_logprob", "actor"),
+    # In its documented commands, though it does not read them either
+    Foreign("model.forward_mbs"),
+    Foreign("model.offload_adam_states model.ppo.combine_rm_and_critic_server", "actor"),
+    # Names and formats of its files
+    Foreign("exp_manager.exp_dir exp_manager.name exp_manager.resume_ignore_no_checkpoint"),
+    Foreign(
+        " ".join(
+            f"exp_manager.checkpoint_callback_params.{name}"
+            for name in ("always_save_nemo", "save_nemo_on_train_end", "filename", "model_parallel_size")
+        )
+    ),
+    # A reward server does not train. A critic saves and stops on the actor's word, and the actor logs its metrics.
+    Foreign("model.global_batch_size model.activations_checkpoint_granularity", "reward"),
+    Foreign("trainer.max_time trainer.max_epochs exp_manager.max_time_per_run", "critic"),
+    Foreign("exp_manager.create_checkpoint_callback exp_manager.checkpoint_callback_params", "critic"),
+    Foreign("exp_manager.create_wandb_logger exp_manager.wandb_logger_kwargs", "critic"),
+    # Reward training keeps its newest two checkpoints, and trains every attribute.
+    Foreign("exp_manager.checkpoint_callback_params", "rm"),
+    Foreign("model.regression.merge_attributes model.regression.attribute_weights", "rm"),
+    Foreign("model.peft.lora_tuning", "reward rm"),
+    # Copies of a setting
+    Foreign("trainer.max_steps", mirrors=("trainer.ppo.max_steps", "trainer.rm.max_steps")),
+    Foreign("trainer.max_epochs", mirrors=("trainer.ppo.max_epochs", "trainer.rm.max_epochs")),
+    Foreign("trainer.ppo.model_gbs", "actor", mirrors=("model.global_batch_size",)),
+    Foreign("trainer.ppo.model_mbs", "actor", mirrors=("model.micro_batch_size",)),
+    Foreign("model.precision", mirrors=("trainer.precision",)),
+    Foreign("model.data.seq_length", mirrors=("model.encoder_seq_length",)),
+    # These would change results.
+    Foreign("exp_manager.resume_from_checkpoint", only=(), instead="A run resumes from its explicit_log_dir."),
+    Foreign("exp_manager.checkpoint_callback_params.monitor", only=("val_rewards", "val/reward")),
+    Foreign("exp_manager.checkpoint_callback_params.mode", only=("max",)),
+    Foreign("model.use_avg_pool model.data.append_eod model.data.eod_mask_loss", only=(False,)),
+    Foreign("model.data.reset_position_ids model.data.reset_attention_mask", only=(False,)),
+    Foreign("model.hidden_dropout model.attention_dropout model.ffn_dropout", only=(0,)),
+    Foreign("model.virtual_pipeline_model_parallel_size", only=()),
+    Foreign("model.regression.loss_func", only=("regression",), instead="For pairs, use binary_ranking."),
+    Foreign("trainer.rm.train_random_sampler", "rm", only=(True,)),
+    Foreign("model.peft.peft_scheme", only=("none",), instead="LoRA is for the actor and the critic."),
+    Foreign("model.peft.restore_from_path model.peft.restore_from_ckpt", only=(), instead="Merge that adapter first."),
+    Foreign("model.peft.lora_tuning.adapter_dropout", only=(0,)),
+    Foreign("model.peft.lora_tuning.column_init_method", only=("xavier",)),
+    Foreign("model.peft.lora_tuning.row_init_method", only=("zero",)),
+    Foreign("model.peft.lora_tuning.weight_tying", only=(False,)),
+    Foreign("model.peft.lora_tuning.position_embedding_strategy", only=()),
 )
-# The critic saves and stops when the actor tells it to, so these too mean nothing in its config.
-ACTOR_GOVERNS = (
-    "trainer.max_time",
-    "exp_manager.max_time_per_run",
-    "exp_manager.create_checkpoint_callback",
-    "exp_manager.checkpoint_callback_params",
-)
+
+
+def foreign(role: str, key: str) -> Foreign | None:
+    rows = (row for row in TABLE if role in row.roles.split())
+    return next((row for row in rows if any(f"{key}.".startswith(f"{name}.") for name in row.keys.split())), None)

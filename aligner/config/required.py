@@ -1,11 +1,13 @@
 """Checks that need no model: required keys are set, and the files that they name exist."""
 
+import importlib.util
 import os
 from pathlib import Path
 
 from aligner.config.layout import layout_of
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig
-from aligner.errors import UserError
+from aligner.config.schema import ActorConfig, DataFiles, RewardConfig, RewardTrainingConfig, RoleConfig
+from aligner.errors import UserError, noting
+from aligner.nemo_archive import is_nemo
 
 MODEL_KEY = "pretrained_checkpoint.restore_from_path"
 
@@ -15,47 +17,52 @@ def as_list(files: list[str] | str | None) -> list[Path]:
 
 
 def model_source(name: str | None, key: str) -> str:
-    """`name` as `from_pretrained` takes it: a folder that exists, or what could be a name on the Hub."""
-    remedy = "Give a Hugging Face model: a folder with config.json, or a name on the Hub."
+    """`name` as a folder or .nemo archive that exists, or as what could be a name on the Hub."""
+    remedy = "Give a folder with config.json, a name on the Hugging Face Hub, or a .nemo archive."
     if name is None:
         raise UserError(f"{key} is not set. {remedy}")
     path = Path(os.path.expanduser(name))
-    if name.endswith(".nemo"):
-        raise UserError(f"{key}={name}: this version does not read .nemo archives yet. {remedy}")
     if path.exists():
-        if not (path / "config.json").is_file():
+        if not (is_nemo(name) or (path / "config.json").is_file()):
             raise UserError(f"{key}={name}: there is no config.json in it. {remedy}")
         return str(path)
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"{key}={name}: no such folder. {remedy}")
+    if is_nemo(name) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"{key}={name}: no such {'file' if is_nemo(name) else 'folder'}. {remedy}")
     return name
 
 
-def check_reward(config: RewardConfig, prefix: str = "") -> None:
-    layout_of(config, prefix)
-    if config.rm_model_file is None and config.reward_function is None:
-        raise UserError(f"Set {prefix}rm_model_file to a reward model, {prefix}reward_function to a function, or both.")
-    if config.rm_model_file is not None:
-        model_source(config.rm_model_file, f"{prefix}rm_model_file")
+def quick_problems(config: RoleConfig | RewardTrainingConfig, prefix: str = "") -> list[str]:
+    problems: list[str] = []
+    with noting(problems):
+        layout_of(config, prefix)
+    with noting(problems):
+        if not isinstance(config, RewardConfig):
+            model_source(config.pretrained_checkpoint.restore_from_path, prefix + MODEL_KEY)
+        elif config.rm_model_file is not None:
+            model_source(config.rm_model_file, f"{prefix}rm_model_file")
+        elif config.reward_function is None:
+            problems.append(
+                f"Set {prefix}rm_model_file to a reward model, {prefix}reward_function to a function, or both."
+            )
+    if not isinstance(config, ActorConfig | RewardTrainingConfig):
+        return problems
+    if config.exp_manager.create_wandb_logger and importlib.util.find_spec("wandb") is None:
+        problems.append(f"{prefix}exp_manager.create_wandb_logger needs wandb. Install aligner's extra `wandb`.")
+    dumps = config.trainer.ppo.replay_from if isinstance(config, ActorConfig) else None
+    if dumps is None:
+        problems += _missing_files(config.model.data.data_prefix, f"{prefix}model.data.data_prefix")
+    elif not Path(dumps).is_dir():
+        problems.append(f"{prefix}trainer.ppo.replay_from={dumps}: no such folder. Give a run's actor/rollouts.")
+    return problems
 
 
-def check_critic(config: CriticConfig, prefix: str = "") -> None:
-    layout_of(config, prefix)
-    model_source(config.pretrained_checkpoint.restore_from_path, prefix + MODEL_KEY)
-
-
-def check_actor(config: ActorConfig, prefix: str = "") -> None:
-    layout_of(config, prefix)
-    model_source(config.pretrained_checkpoint.restore_from_path, prefix + MODEL_KEY)
-    if (dumps := config.trainer.ppo.replay_from) is not None:
-        if not Path(dumps).is_dir():
-            raise UserError(f"{prefix}trainer.ppo.replay_from={dumps}: no such folder. Give a run's actor/rollouts.")
-        return
-    key, files = f"{prefix}model.data.data_prefix", config.model.data.data_prefix
+def _missing_files(files: DataFiles, key: str) -> list[str]:
     if not files.train:
-        raise UserError(f"{key}.train is not set. Give the prompts: '{key}={{train:[a.jsonl],validation:[b.jsonl]}}'.")
-    for split, paths in (("train", files.train), ("validation", files.validation)):
-        for path in as_list(paths):
-            if not path.is_file():
-                problem = "is not a file" if path.exists() else "does not exist"
-                raise UserError(f"{key}.{split}: {path} {problem}. Give a JSON Lines file, relative to {Path.cwd()}.")
+        return [f"{key}.train is not set. Give the data: '{key}={{train:[a.jsonl],validation:[b.jsonl]}}'."]
+    return [
+        f"{key}.{split}: {path} {'is not a file' if path.exists() else 'does not exist'}. "
+        f"Give a file or folder, relative to {Path.cwd()}."
+        for split, paths in (("train", files.train), ("validation", files.validation))
+        for path in as_list(paths)
+        if not (path.is_file() or path.is_dir())
+    ]

@@ -11,6 +11,7 @@ Count = Annotated[int, Rule(lambda n: n >= 1, "a whole number of 1 or more")]
 Natural = Annotated[int, Rule(lambda n: 0 <= n < 2**63, "a whole number of 0 or more")]
 Limit = Annotated[int, Rule(lambda n: n >= 1 or n == -1, "a whole number of 1 or more, or -1 for no limit")]
 Port = Annotated[int, Rule(lambda n: 0 < n < 65536, "a port from 1 to 65535")]
+PortOrAny = Annotated[int, Rule(lambda n: 0 <= n < 65536, "a port up to 65535, or 0 for any free one")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "a number above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "a number of 0 or more")]
 Fraction = Annotated[float, Rule(lambda x: 0 <= x <= 1, "a number from 0 to 1")]
@@ -104,13 +105,52 @@ class TrainedModel(Model):
     activations_checkpoint_granularity: Literal["full", "selective"] | None
 
 
+@dataclass(frozen=True)
+class Lora:
+    target_modules: Annotated[list[Text], Rule(bool, "a list of at least one name, such as [attention_qkv]")]
+    adapter_dim: Count
+    alpha: Positive | None
+    layer_selection: list[Count] | None
+
+
+@dataclass(frozen=True)
+class Peft:
+    peft_scheme: Literal["none", "lora"]
+    lora_tuning: Lora
+
+    @property
+    def lora(self) -> Lora | None:
+        return self.lora_tuning if self.peft_scheme == "lora" else None
+
+
+@dataclass(frozen=True)
+class DataFiles:
+    train: list[Text] | Text | None
+    validation: list[Text] | Text | None
+
+
+@dataclass(frozen=True)
+class Data:
+    data_prefix: DataFiles
+    prompt_key: Text | None
+    apply_chat_template: bool | None
+
+
+@dataclass(frozen=True)
+class TrainingManager(Resumable):
+    max_time_per_run: Duration | None
+    create_checkpoint_callback: bool
+    create_wandb_logger: bool
+    wandb_logger_kwargs: dict[str, Any]
+
+
 # The servers
 
 
 @dataclass(frozen=True)
 class Serving:
     host: Host
-    port: Port
+    port: PortOrAny
     inference_micro_batch_size: Count | list[Count] | None
     max_queue_delay_microseconds: Natural
     strip_sequence_length_to_multiple: Count | None
@@ -126,8 +166,8 @@ class Standardization:
     std: Positive | None
 
     def __post_init__(self) -> None:
-        if self.enable and (self.mean is None or self.std is None):
-            raise Conflict("enable=true needs mean and std beside it. Set both.")
+        if self.enable and (self.mean is None) != (self.std is None):
+            raise Conflict("enable=true needs mean and std beside it. Set both, or neither for those of the model.")
 
 
 @dataclass(frozen=True)
@@ -177,7 +217,7 @@ class CriticTrainer(Machine):
 
 
 @dataclass(frozen=True)
-class CriticOptimizer(Optimizer):
+class HeadOptimizer(Optimizer):
     head_lr: NonNegative | None
 
 
@@ -185,7 +225,8 @@ class CriticOptimizer(Optimizer):
 class CriticModel(ScoringModel, TrainedModel):
     loss_clip_val: NonNegative
     offload_adam_states: bool
-    optim: CriticOptimizer
+    optim: HeadOptimizer
+    peft: Peft
 
     def __post_init__(self) -> None:
         if self.regression.merge_attributes is False:
@@ -205,6 +246,7 @@ class CriticConfig:
 
 @dataclass(frozen=True)
 class Algorithm:
+    advantage_estimator: Literal["gae", "rloo", "grpo"]
     max_epochs: Count
     max_steps: Limit
     critic_warmup_steps: Natural
@@ -220,11 +262,20 @@ class Algorithm:
     train_on_unfinished: bool
     replay_from: Text | None
 
+    def __post_init__(self) -> None:
+        if self.critic_warmup_steps and not self.needs_critic:
+            raise Conflict(f"critic_warmup_steps: {self.advantage_estimator} has no critic to warm up. Set it to 0.")
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.advantage_estimator == "gae"
+
 
 @dataclass(frozen=True)
 class ActorTrainer(Machine):
     generation_threads: Count | None
     deterministic: bool
+    profile: bool | list[Count]
     max_time: Duration | None
     ppo: Algorithm
 
@@ -253,7 +304,7 @@ class RemoteCritic:
 
 @dataclass(frozen=True)
 class Remotes:
-    combine_rm_and_critic_server: bool
+    combine_rm_and_critic_server: bool | None
     pad_to_length: Count | None
     startup_seconds: Seconds
     outage_seconds: Seconds
@@ -329,20 +380,10 @@ class Rollouts:
 
 
 @dataclass(frozen=True)
-class DataFiles:
-    train: list[Text] | Text | None
-    validation: list[Text] | Text | None
-
-
-@dataclass(frozen=True)
-class Data:
-    data_prefix: DataFiles
-
-
-@dataclass(frozen=True)
 class ActorModel(TrainedModel):
     ppo: Rollouts
     optim: Optimizer
+    peft: Peft
     data: Data
 
 
@@ -353,9 +394,7 @@ class Retention:
 
 
 @dataclass(frozen=True)
-class ActorExpManager(Resumable):
-    max_time_per_run: Duration | None
-    create_checkpoint_callback: bool
+class ActorExpManager(TrainingManager):
     checkpoint_callback_params: Retention
     keep_dumps: Natural | None
 
@@ -368,6 +407,19 @@ class ActorConfig:
     exp_manager: ActorExpManager
     model: ActorModel
 
+    def __post_init__(self) -> None:
+        ppo = self.trainer.ppo
+        if not ppo.needs_critic and self.model.ppo.num_rollouts_per_prompt < 2:
+            raise Conflict(
+                f"model.ppo.num_rollouts_per_prompt=1: {ppo.advantage_estimator} compares the rollouts of a prompt. "
+                "Set it to 2 or more."
+            )
+        if not ppo.needs_critic and self.remote_critic_rm.combine_rm_and_critic_server:
+            raise Conflict(
+                f"remote_critic_rm.combine_rm_and_critic_server=true: {ppo.advantage_estimator} has no critic. "
+                "Set it to false."
+            )
+
 
 @dataclass(frozen=True)
 class RunConfig:
@@ -376,3 +428,53 @@ class RunConfig:
     reward: RewardConfig
     critic: CriticConfig
     actor: ActorConfig
+
+
+RoleConfig = RewardConfig | CriticConfig | ActorConfig
+
+
+# Reward-model training
+
+
+@dataclass(frozen=True)
+class RewardSteps:
+    max_epochs: Count
+    max_steps: Limit
+    val_check_interval: Natural
+    limit_val_batches: Fraction | Count
+    save_interval: Natural
+    gradient_clip_val: NonNegative | None
+
+
+@dataclass(frozen=True)
+class RewardTrainer(Machine):
+    max_time: Duration | None
+    rm: RewardSteps
+
+
+@dataclass(frozen=True)
+class Labels:
+    num_attributes: Count | None
+    loss_mask_val: float
+
+
+@dataclass(frozen=True)
+class PreferenceData(Data):
+    label_key: Text
+
+
+@dataclass(frozen=True)
+class RewardTrainingModel(TrainedModel):
+    reward_model_type: Literal["binary_ranking", "regression"]
+    forward_micro_batch_size: Count | None
+    regression: Labels
+    optim: HeadOptimizer
+    data: PreferenceData
+
+
+@dataclass(frozen=True)
+class RewardTrainingConfig:
+    trainer: RewardTrainer
+    pretrained_checkpoint: Pretrained
+    exp_manager: TrainingManager
+    model: RewardTrainingModel

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from aligner.errors import UserError
+from aligner.errors import UserError, noting, refuse
 
 T = TypeVar("T")
 
@@ -28,7 +28,12 @@ def build(section: type[T], data: Any, path: str = "") -> T:
     if not isinstance(data, dict):
         raise UserError(f"{path}={data!r}: this is a section. Set the keys under it.")
     prefix = f"{path}." if path else ""
-    values = {name: _field(kind, data.get(name), prefix + name) for name, kind in _fields(cast(Any, section)).items()}
+    values = {}
+    problems: list[str] = []
+    for name, kind in _fields(cast(Any, section)).items():
+        with noting(problems):
+            values[name] = _field(kind, data.get(name), prefix + name)
+    refuse(problems)
     try:
         return section(**values)
     except Conflict as conflict:

@@ -1,1 +1,1 @@
-"""Prompt files, tokenizing and prompt order."""
+"""Data files, tokenizing and prompt order."""

@@ -1,39 +1,209 @@
-"""Finds the prompt in a record: plain text, or a conversation."""
+"""Finds the prompt in a record, in the layouts of NeMo-Aligner, TRL, verl, OpenRLHF, Alpaca and ShareGPT."""
 
 import json
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
-from aligner.data.records import Record
+from aligner.data.record import Record
+from aligner.data.tables import column_name
 from aligner.errors import UserError
 
 Messages = list[dict[str, Any]]
+Content = str | Messages
+
+_AS_IT_STANDS = ("text", "prompt", "prompts", "prompt_text")
+_CONVERSATIONS = ("messages", "conversations", "conversation", "context_messages", "chat")
+_ASKED = ("instruction", "question", "query", "problem")
+_PROMPTS = _AS_IT_STANDS + _CONVERSATIONS + _ASKED
+_REPLIES = (("chosen", "rejected"), ("chosen_response", "rejected_response"), ("response_chosen", "response_rejected"))
+COLUMNS = (*_PROMPTS, "input", *(name for pair in _REPLIES for name in pair))
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ASSISTANT_TURN = "\n\nAssistant:"  # in hh-rlhf's transcripts
 
 
 def messages_problem(messages: Any) -> str | None:
     if not isinstance(messages, list) or not messages:
         return "is not a list of messages"
     for number, message in enumerate(messages, 1):
-        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+        if not (isinstance(message, dict) and type(message.get("role")) is type(message.get("content")) is str):
             return f'has no text under "role" or "content" in message {number}'
     return None
 
 
-def prompt_of(record: Record) -> str | Messages:
-    text, messages = record.fields.get("text"), record.fields.get("messages")
-    if text is not None and messages is not None:
-        raise UserError(f'{record.place}: the record has both "text" and "messages". Keep one.')
-    if messages is not None:
-        if problem := messages_problem(messages):
-            raise UserError(f'{record.place}: "messages" {problem}. Write [{{"role": "user", "content": "..."}}].')
-        # A conversation that ends with an answer is cut before it.
-        while messages and messages[-1]["role"] == "assistant":
-            messages = messages[:-1]
-        if not messages:
-            raise UserError(f'{record.place}: "messages" holds only answers. Add a message to respond to.')
-        return messages
-    if "text" not in record.fields:
-        found = ", ".join(map(repr, list(record.fields)[:10])) or "none"
-        raise UserError(f'{record.place}: no "text" or "messages" among its fields ({found}). Put the prompt in one.')
-    if not isinstance(text, str) or not text:
-        raise UserError(f'{record.place}: "text" is {json.dumps(text)[:40]}. Give a string that is not empty.')
-    return text
+def joined(messages: Messages) -> str:
+    """A conversation for a model that has no chat template."""
+    return "\n\n".join(message["content"] for message in messages)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """What a set of field names means. It is worked out once for all the records that have them."""
+
+    names: dict[str, str]  # from the compared form
+    prompts: tuple[str, ...]
+    replies: tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class Finder:
+    prompt_key: str | None = None
+    as_chat: bool | None = None  # whether plain text is a user's turn; None goes by the column
+    has_template: bool = True
+    _known: dict[tuple[str, ...], _Columns] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.prompt_key,) if self.prompt_key else COLUMNS
+
+    def prompt(self, record: Record) -> Content:
+        """A conversation that ends with an answer is cut before it, and a pair gives what its replies share."""
+        content = self._own_prompt(record)
+        if content is None:
+            content = self._shared_start(record)
+        if isinstance(content, list):
+            while content and content[-1]["role"] == "assistant":
+                content = content[:-1]
+            if not content:
+                raise UserError(f"{record.place}: the conversation holds only answers. Add a message to respond to.")
+        return content
+
+    def pair(self, record: Record) -> tuple[Content, Content] | None:
+        """The chosen and the rejected sample, each whole, if the record has them."""
+        names = self._columns(record).replies
+        if names is None:
+            return None
+        prompt = self._own_prompt(record)
+        chosen, rejected = (_completed(prompt, _content(record, name)) for name in names)
+        return chosen, rejected
+
+    def sample(self, record: Record) -> Content:
+        """The prompt with the record's response, if that has a column of its own."""
+        prompt = self._own_prompt(record)
+        if prompt is None:
+            raise self._no_prompt(record)
+        for name in ("response", "completion", "output"):
+            if record.fields.get(column := self._columns(record).names.get(name, "")):
+                return _completed(prompt, _content(record, column))
+        return prompt
+
+    def value(self, record: Record, key: str) -> Any:
+        """The field `key`, whatever its case, or `outer.inner` within one. None if there is none."""
+        if (name := self._columns(record).names.get(column_name(key))) is not None:
+            return record.fields[key if key in record.fields else name]
+        value: Any = record.fields
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def _columns(self, record: Record) -> _Columns:
+        if (known := self._known.get(key := tuple(record.fields))) is None:
+            names = {column_name(name): name for name in key}
+            prompts = [name for name in key if column_name(name) in _PROMPTS]
+            prompts = prompts or [name for name in key if column_name(name) == "input"]
+            replies = next(((names[a], names[b]) for a, b in _REPLIES if a in names and b in names), None)
+            known = self._known[key] = _Columns(names, tuple(prompts), replies)
+        return known
+
+    def _own_prompt(self, record: Record) -> Content | None:
+        columns = self._columns(record)
+        if name := self.prompt_key:
+            if (value := self.value(record, name)) is None:
+                raise UserError(
+                    f"{record.place}: model.data.prompt_key={name} is not among its fields ({_listed(record.fields)})."
+                )
+        elif len(found := columns.prompts) == 0:
+            return None
+        else:
+            if len(found) > 1:  # a table gives every row every column
+                found = tuple(name for name in found if record.fields[name] not in (None, "")) or found[:1]
+            if len(found) > 1:
+                raise UserError(
+                    f"{record.place}: {_listed(found)} could each be the prompt. Name one with model.data.prompt_key."
+                )
+            value = record.fields[name := found[0]]
+        if name == "text" and value and type(value) is str and not self.as_chat:
+            return value
+        return self._dressed(record, columns, name, _checked(record, name, value))
+
+    def _dressed(self, record: Record, columns: _Columns, name: str, content: Content) -> Content:
+        """With Alpaca's input and history and a system prompt, and as a conversation where it should be one."""
+
+        def other(column: str) -> Any:
+            return record.fields[columns.names[column]] if column in columns.names else None
+
+        kind = name if name in _PROMPTS else column_name(name)
+        system = other("system") if isinstance(other("system"), str) else ""
+        opening = [{"role": "system", "content": system}] if system else []
+        if isinstance(content, list):
+            return content if content[0]["role"] == "system" else opening + content
+        if kind == "instruction" and isinstance(extra := other("input"), str) and extra.strip():
+            content = f"{content}\n\n{extra}"
+        if kind in _AS_IT_STANDS and not self.as_chat:
+            return content
+        history = other("history") if isinstance(other("history"), list) else []
+        if not all(isinstance(turn, list) and list(map(type, turn)) == [str, str] for turn in history):
+            raise UserError(f'{record.place}: "history" is not a list of [question, answer] pairs. Mend it.')
+        opening += [{"role": ("user", "assistant")[i], "content": turn[i]} for turn in history for i in (0, 1)]
+        messages = [*opening, {"role": "user", "content": content}]
+        return messages if (self.has_template if self.as_chat is None else self.as_chat) else joined(messages)
+
+    def _shared_start(self, record: Record) -> Content:
+        if (pair := self.pair(record)) is None:
+            raise self._no_prompt(record)
+        chosen, rejected = pair
+        same = (a == b for a, b in zip(chosen, rejected, strict=False))
+        shared = chosen[: sum(takewhile(bool, same))]
+        if isinstance(shared, str):
+            before, turn, _ = shared.rpartition(_ASSISTANT_TURN)
+            shared = before + turn if turn else shared.rpartition(" ")[0]
+        if not shared:
+            raise UserError(f"{record.place}: its two replies share no prompt. Add a column named prompt.")
+        return shared
+
+    def _no_prompt(self, record: Record) -> UserError:
+        return UserError(
+            f"{record.place}: no prompt is known among its fields ({_listed(record.fields)}). "
+            "Name its column with model.data.prompt_key."
+        )
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:12]) or "none"
+
+
+def _content(record: Record, name: str) -> Content:
+    value = record.fields[name]
+    return _checked(record, name, [value] if isinstance(value, dict) else value)
+
+
+def _checked(record: Record, name: str, value: Any) -> Content:
+    if isinstance(value, list):
+        if messages_problem(value) or any(m["role"] not in ("system", "user", "assistant") for m in value):
+            value = [_message(message) for message in value]
+        if problem := messages_problem(value):
+            raise UserError(f'{record.place}: "{name}" {problem}. Write [{{"role": "user", "content": "..."}}].')
+    elif not isinstance(value, str) or not value:
+        raise UserError(f'{record.place}: "{name}" is {json.dumps(value)[:40]}. Give a string that is not empty.')
+    return value
+
+
+def _message(message: Any) -> Any:
+    """From ShareGPT's names, and from content in parts."""
+    if not isinstance(message, dict):
+        return message
+    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    role = _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
+    return {k: v for k, v in message.items() if k not in ("from", "value")} | {"role": role, "content": content}
+
+
+def _completed(prompt: Content | None, reply: Content) -> Content:
+    """A reply that is a conversation with a question in it is whole already."""
+    if prompt is None or (isinstance(reply, list) and reply[0]["role"] != "assistant"):
+        return reply
+    if isinstance(prompt, str) and isinstance(reply, str):
+        return prompt + reply
+    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return opening + ([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)

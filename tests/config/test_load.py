@@ -6,14 +6,20 @@ import yaml
 
 from aligner.config.keys import flatten
 from aligner.config.load import examples_dir, load_config, read_resolved, write_resolved
-from aligner.config.required import check_actor, check_reward
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RunConfig, seconds_of
+from aligner.config.required import quick_problems
+from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RewardTrainingConfig, RunConfig, seconds_of
 from aligner.config.typed import leaf_keys
 from aligner.errors import UserError
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [(ActorConfig, "gpt_ppo_actor"), (CriticConfig, "gpt_ppo_critic"), (RewardConfig, "inference_rm")]
+    ("kind", "name"),
+    [
+        (ActorConfig, "gpt_ppo_actor"),
+        (CriticConfig, "gpt_ppo_critic"),
+        (RewardConfig, "inference_rm"),
+        (RewardTrainingConfig, "training_rm"),
+    ],
 )
 def test_every_key_stands_in_its_commented_file(kind, name):
     written = dict(flatten(yaml.safe_load((examples_dir() / "conf" / f"{name}.yaml").read_text())))
@@ -42,8 +48,13 @@ def test_a_key_is_set_behind_any_prefix_and_a_misspelt_one_refused(prefix):
         ("model.ppo.sampling_params.temperature=0", "use_greedy"),  # pitfall 12
         ("model.temperature=2", "Did you mean model.ppo.sampling_params.temperature"),
         ("model.data.data_prefix={trian:[a]}", "Did you mean model.data.data_prefix.train"),
-        ("++model.peft.peft_scheme=lora", "does not support that yet"),
-        ("exp_manager.create_wandb_logger=true", "does not support that yet"),
+        ("++model.peft.lora_tuning.adapter_dropout=0.1", "is not supported. Set it to 0"),
+        ("exp_manager.resume_from_checkpoint=a", "is not supported.*resumes from"),
+        ("trainer.max_steps=5", "Set trainer.ppo.max_steps instead"),
+        ("model={sede:1,optim:{lrr:1}}", "(?s)(?=.*model.seed)(?=.*model.optim.lr\\?)"),
+        ("model={seed:a,optim:{lr:b}}", "model.seed='a'.*\nmodel.optim.lr='b'"),
+        ("trainer.ppo.advantage_estimator=grpo", "num_rollouts_per_prompt=1"),
+        ("preset=nemo", "Choose from nemo_aligner"),
         ("trainer.ppo.max_steps=many", "trainer.ppo.max_steps='many': expected a whole number"),
         ("trainer.ppo.max_steps=true", "expected a whole number"),
         ("trainer.precision=16", "expected one of auto, 32"),
@@ -101,14 +112,32 @@ def test_durations():
 
 
 def test_missing_models_and_files_are_named(models):
-    with pytest.raises(UserError, match=r"reward.rm_model_file=/no/such: no such folder"):
-        check_reward(load_config(RewardConfig, ["rm_model_file=/no/such"]), "reward.")
+    (problem,) = quick_problems(load_config(RewardConfig, ["rm_model_file=/no/such"]), "reward.")
+    assert "reward.rm_model_file=/no/such: no such folder" in problem
     settings = [f"pretrained_checkpoint.restore_from_path={models.policy}", "model.data.data_prefix.train=gone.jsonl"]
-    with pytest.raises(UserError, match=r"data_prefix.train: gone.jsonl does not exist"):
-        check_actor(load_config(ActorConfig, settings))
+    (problem,) = quick_problems(load_config(ActorConfig, settings))
+    assert "data_prefix.train: gone.jsonl does not exist" in problem
 
 
-@pytest.mark.parametrize("command", ["run", "serve-reward", "serve-critic", "train-actor"])
+def test_the_preset_lies_between_our_defaults_and_a_file_and_a_null_section_goes_back_to_it():
+    actor = load_config(RunConfig, ["actor.model.micro_batch_size=2", "+preset=nemo_aligner"], "sentiment").actor
+    assert (actor.model.micro_batch_size, actor.model.optim.sched.min_lr, actor.model.encoder_seq_length) == (
+        2,
+        4e-5,
+        4096,
+    )
+    overrides = "preset=nemo_aligner", "model.optim.lr=1", "~model.optim", "++model.optim={name:sgd}"
+    optim = load_config(ActorConfig, overrides).model.optim
+    assert (optim.name, optim.lr, optim.sched.constant_steps) == ("sgd", 9e-7, 1000)
+
+
+@pytest.mark.parametrize("name", ["sentiment", "chat", "math", "gpu_1b", "megatron_8b"])
+def test_every_recipe_loads_and_lacks_at_most_the_users_prompts(name):
+    problems = quick_problems(load_config(RunConfig, [], name).actor)
+    assert ["train is not set" in problem for problem in problems] == [True] * name.endswith("b")
+
+
+@pytest.mark.parametrize("command", ["run", "check", "serve-reward", "serve-critic", "train-actor", "train-reward"])
 def test_help_lists_the_keys_without_importing_torch(command):
     program = f"import sys, aligner.cli; aligner.cli.main(['{command}', '--help']); assert 'torch' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)

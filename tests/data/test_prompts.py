@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from aligner.data.order import PromptOrder
@@ -28,14 +30,14 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
     [
         (b'{"text": "a"', "not valid JSON"),
         (b'["a"]', "found a JSON list"),
-        (b'{"question": "a"}', "'question'"),
+        (b'{"title": "a"}', "'title'"),
         (b'{"text": 3}', "Give a string"),
         (b'{"text": ""}', "not empty"),
         (b'{"text": "caf\xe9"}', "UTF-8"),
         (b'{"text": "\\ud800"}', "UTF-8"),
         (b'{"messages": [{"role": "user"}]}', "in message 1"),
         (b'{"messages": [{"role": "tool", "content": "a"}]}', "no tools"),
-        (b'{"text": "a", "messages": []}', "both"),
+        (b'{"text": "a", "messages": []}', "could each be the prompt"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
@@ -78,6 +80,17 @@ def test_long_prompts_are_skipped_with_count_and_lines(tmp_path, caplog):
     assert "skipped 2 too long: line 2 (25 tokens), line 3 (100 tokens)" in caplog.text
     with pytest.raises(UserError, match="no prompt to use.*room for 24"):
         load(tiny.write_prompts(tmp_path / "p.jsonl", records[1:]), context=32)
+
+
+def test_a_large_file_is_tokenized_only_where_it_may_be_too_long(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("aligner.data.prompts._ALWAYS_TOKENIZED", 4)
+    records = ["e"] * 20 + ["ab" * 23, "e" * 24, chat("e" * 18), chat("e" * 19), chat("e")] + ["g"] * 20
+    with mock.patch.object(PromptRules, "tokenize", autospec=True, side_effect=PromptRules.tokenize) as tokenize:
+        prompts = load(tiny.write_prompts(tmp_path / "p.jsonl", records), context=32)
+    assert sum(len(call.args[1]) for call in tokenize.call_args_list) == 8
+    assert "skipped 2 too long: line 22 (25 tokens), line 24 (25 tokens)" in caplog.text
+    prompts.remove([0, 1])
+    assert [prompt.record.line for prompt in prompts.over(20)] == [21, 23] and len(prompts) == 41
 
 
 def test_vocabularies_are_compared_by_their_ids():

@@ -1,0 +1,28 @@
+"""How the samples of a reward model that we train end. Training and serving both make every text end that way."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aligner.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Ending:
+    text: str  # empty, or a special token and what follows it
+    strays: tuple[str, ...]  # what is taken off the end first
+
+    @classmethod
+    def of(cls, texts: Sequence[str], tokenizer: Tokenizer) -> "Ending":
+        """What all of `texts` end with, from the last special token in that."""
+        shared = os.path.commonprefix([text[:-257:-1] for text in texts])[::-1]
+        found = [(shared.rindex(token), token) for token in tokenizer.hf.get_added_vocab() if token in shared]
+        start, token = max(((i, token) for i, token in found if token.strip()), default=(len(shared), ""))
+        strays = shared[start:], token, tokenizer.hf.eos_token
+        return cls(shared[start:], tuple(dict.fromkeys(filter(None, strays))))
+
+    def __call__(self, text: str) -> str:
+        end = len(text)
+        while stray := next((stray for stray in self.strays if text.endswith(stray, 1, end)), None):
+            end -= len(stray)
+        return text[:end] + self.text

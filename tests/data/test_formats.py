@@ -1,0 +1,222 @@
+import csv
+import gzip
+import io
+import json
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from aligner.data import records
+from aligner.data.content import Finder
+from aligner.data.preferences import read_labelled, read_pairs
+from aligner.data.record import Record
+from aligner.data.records import data_files, read_records
+from aligner.data.tokenizer import Tokenizer
+from aligner.errors import UserError
+from tests.support import tiny
+
+ROWS = [
+    {"Prompt": 'caf\u00e9, "the" best; or\tnot', "answer": "007"},
+    {"Prompt": "two\nlines", "answer": "1,5"},
+    {"Prompt": " spaced ", "answer": "x"},
+]
+
+
+def table(separator=",", above="", newline="\r\n", rows=ROWS):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter=separator, lineterminator=newline)
+    writer.writeheader()
+    writer.writerows(rows)
+    return above + text.getvalue()
+
+
+def parquet(rows):
+    pq.write_table(pa.Table.from_pylist(rows), sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+FILES = {
+    "a.jsonl": lines(ROWS),
+    "a.jsonl.gz": gzip.compress(lines(ROWS).encode()),
+    "lines.json": lines(ROWS),
+    "list.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+    "unmarked.jsonl": lines(ROWS).encode("utf-16-le"),
+    "a.parquet": parquet(ROWS),
+    "a.csv": table(),
+    "marked.CSV": table().encode("utf-8-sig"),
+    "excel.tsv": table("\t").encode("utf-16"),
+    "semicolons.csv": table(";", "sep=;\n"),
+    "pipes.csv.gz": gzip.compress(table("|", newline="\n").encode()),
+    "titled.csv": table(",", "Our prompts, as of May,,\n,,\n\n") + ",\n\n",
+    "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
+}
+
+
+def write(folder, name, content):
+    (path := folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def prompts(path, **settings):
+    finder = Finder(**settings)
+    return [finder.prompt(record) for record in read_records(path, finder.columns)]
+
+
+def chat(*contents, start=0):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents, start)]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("block", [7, 2**20])
+def test_every_format_gives_the_same_records(tmp_path, monkeypatch, name, block):
+    monkeypatch.setattr(records, "_BLOCK", block)
+    path = write(tmp_path, name, FILES[name])
+    assert [record.fields for record in read_records(path, Finder().columns)] == ROWS
+    assert prompts(path) == [row["Prompt"] for row in ROWS]
+
+
+def test_a_folder_is_its_data_files_in_order(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name in ("b.jsonl", "a.csv.gz", "sub/c.parquet", "README.md", ".hidden.json", "dataset_info.json"):
+        (tmp_path / name).touch()
+    assert [path.name for path in data_files([tmp_path])] == ["a.csv.gz", "b.jsonl", "c.parquet"]
+
+
+SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}, {"from": "human", "value": "r"}]
+SYSTEM = [{"role": "system", "content": "s"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"text": "q", "id": 1}, "q"),
+        ({"prompt": chat("q"), "reward_model": {"ground_truth": "1"}}, chat("q")),
+        ({"context_messages": chat("q", "a")}, chat("q")),
+        ({"Question": "q", "answer": "a"}, chat("q")),
+        ({"input": "q"}, chat("q")),
+        ({"instruction": "q", "input": "x", "output": "a"}, chat("q\n\nx")),
+        ({"instruction": "r", "input": "", "system": "s", "history": [["q", "a"]]}, SYSTEM + chat("q", "a", "r")),
+        ({"conversations": [*SHARE_GPT, {"from": "gpt", "value": "b"}]}, chat("q", "a", "r")),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]}]}, chat("q")),
+        ({"prompt": None, "messages": chat("q")}, chat("q")),
+        ({"chosen": chat("q", "a"), "rejected": chat("q", "b")}, chat("q")),
+        (dict.fromkeys(("chosen", "rejected"), "\n\nHuman: q\n\nAssistant: The end"), "\n\nHuman: q\n\nAssistant:"),
+    ],
+)
+def test_the_prompt_is_found_in_each_layout(fields, expected):
+    assert Finder().prompt(Record.of(Path("a"), 1, fields)) == expected
+
+
+def test_the_keys_name_the_column_and_choose_the_template(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines([{"text": "a", "question": "b", "more": {"topic": "c"}}]))
+    with pytest.raises(UserError, match="line 1: 'text', 'question' could each be the prompt.*prompt_key"):
+        prompts(path)
+    assert prompts(path, prompt_key="TEXT", as_chat=True) == [chat("a")]
+    assert prompts(path, prompt_key="question", has_template=False) == ["b"]
+    assert prompts(path, prompt_key="more.topic", as_chat=False) == ["c"]
+    for cell in (json.dumps(chat("it's")), repr(chat("it's"))):
+        assert prompts(write(tmp_path, "a.csv", table(rows=[{"messages": cell}]))) == [chat("it's")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt\nhello, you\n", "line 2: 2 cells under 1 columns"),
+        ("a.csv", 'prompt\nfine\n"never closed\nnext\n', "line 3: not valid CSV"),
+        ("a.csv", "title,body\na,b\n", "line 2: no prompt is known among its fields .'title', 'body'"),
+        ("a.csv", "prompt,prompt\na,b\n", "two columns are named 'prompt'"),
+        ("a.csv", b"prompt\na\ncaf\xe9\n", "line 3: .*UTF-8"),
+        ("a.csv", "prompt\n" + "a" * (2**24 + 1), "line 2: the record has over"),
+        ("a.jsonl", '{"text": "' + "a" * 2**25, "line 1: the record has over"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 70 + "]" * 70 + "}", "over 64 levels"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "the list is cut off"),
+        ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-9], "Cannot read"),
+        ("a.parquet", parquet(ROWS)[:-9], "Give a whole Parquet file"),
+        ("a.parquet", parquet([{"prompt": "a"}, {"prompt": None}]), "row 2"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+    ],
+    ids=lambda value: "" if len(value) > 60 else None,
+)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        prompts(write(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"text": "ab"}, {"text": "ac"}], ("ab", "ac")),
+        ([{"prompt": "a", "chosen": "b", "rejected": "c"}], ("ab", "ac")),
+        ([{"prompt": "a", "chosen_response": "b", "rejected_response": "c"}], ("ab", "ac")),
+        ([{"chosen": "ab", "rejected": "ac"}], ("ab", "ac")),
+        ([{"prompt": chat("e"), "chosen": chat("b", start=1), "rejected": chat("c", start=1)}], None),
+        ([{"prompt": "e", "chosen": chat("e", "b"), "rejected": chat("e", "c")}], None),
+        ([{"instruction": "e", "input": "", "chosen": "b", "rejected": "c"}], None),
+        ([{"conversations": chat("e"), "chosen": {"from": "gpt", "value": "b"}, "rejected": "c"}], None),
+    ],
+)
+def test_a_pair_is_found_in_each_layout(tmp_path, rows, expected):
+    (pair,) = read_pairs([write(tmp_path, "a.jsonl", lines(rows))], Finder(), Tokenizer(tiny.tokenizer()))
+    assert pair.texts == (expected or ("<s>h:e.a:b.", "<s>h:e.a:c."))
+
+
+@pytest.mark.parametrize("rows", [[{"text": "a"}], [{"text": "a", "label": 1}] * 2])
+def test_texts_that_are_no_pairs_are_refused(tmp_path, rows):
+    with pytest.raises(UserError, match="line 1 is not part of a pair"):
+        list(read_pairs([write(tmp_path, "a.jsonl", lines(rows))], Finder(), Tokenizer(tiny.tokenizer())))
+
+
+# Public files that are not ours to ship. Each one's count of records, and how its first prompt starts.
+PUBLIC = Path(os.environ.get("ALIGNER_TEST_DATA", Path(__file__).parents[3] / "shared/data"))
+PLAN = "How can I find the best 401k plan for my needs?"
+PROMPT_FILES = {
+    "chat_prompts/oasst_first_turns.jsonl": (100, PLAN),
+    "chat_prompts/self_instruct_seed_tasks.jsonl": (175, "Is there anything I can eat"),
+    "formats/converted/openrlhf_prompt_label.jsonl": (40, "Natalia sold"),
+    "formats/converted/openrlhf_prompts.jsonl": (40, PLAN),
+    "formats/real/fastchat_sharegpt.json": (50, "Who are you?"),
+    "formats/real/llamafactory_alpaca_identity.json": (91, "hi"),
+    "formats/real/verl_arithmetic_sequence.parquet": (800, "8,3:9,4"),
+    "formats/real/verl_gsm8k_tool_agent.parquet": (100, "You are a math expert."),
+    "gsm8k/test.jsonl": (300, "Janet"),
+    "gsm8k/train.jsonl": (1000, "Natalia sold"),
+    "nemo_aligner/synthetic-123.jsonl": (50, "1"),
+    "nemo_aligner/test-rm.jsonl": (8, "<extra_id_0>System"),
+    "sentiment/movie_sentences.jsonl": (10605, "The Rock"),
+    "sentiment/openings_train.jsonl": (2000, "It takes a strange"),
+    "sentiment/openings_val.jsonl": (256, "What sets this romantic"),
+}
+PAIR_FILES = {
+    "formats/converted/hh_style_preference.jsonl": (40, f"\n\nHuman: {PLAN}\n\nAssistant:"),
+    "formats/converted/llamafactory_alpaca_preference.json": (27, PLAN),
+    "formats/converted/llamafactory_sharegpt_preference.json": (40, PLAN),
+    "formats/converted/trl_openrlhf_implicit_preference.parquet": (40, PLAN),
+    "formats/converted/trl_standard_preference.jsonl": (27, PLAN),
+    "nemo_aligner/dummy-dpo.jsonl": (100, "<extra_id_0>System"),
+    "preferences/oasst_pairs_train.jsonl": (632, PLAN),
+    "preferences/oasst_pairs_val.jsonl": (122, "What isbthe best"),
+}
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="ALIGNER_TEST_DATA names no folder of public data")
+@pytest.mark.parametrize("name", PROMPT_FILES | PAIR_FILES)
+def test_public_files_load_with_the_right_count_and_text(name):
+    (count, start), found = (PROMPT_FILES | PAIR_FILES)[name], prompts(PUBLIC / name)
+    texts = [prompt if isinstance(prompt, str) else prompt[0]["content"] for prompt in found]
+    assert len(found) == count and texts[0].startswith(start)
+    assert all(prompt[-1]["role"] == "user" for prompt in found if isinstance(prompt, list))
+    tokenizer = Tokenizer(tiny.tokenizer())
+    if name in PAIR_FILES:
+        pairs = list(read_pairs([PUBLIC / name], Finder(), tokenizer))
+        for text, (chosen, rejected) in zip(texts, (pair.texts for pair in pairs), strict=True):
+            assert chosen != rejected and text in chosen and text in rejected
+    elif name.endswith("test-rm.jsonl"):
+        assert next(read_labelled([PUBLIC / name], Finder(), tokenizer, "label", -100)).labels[4:] == (4, 4, 4, 3, 2)
