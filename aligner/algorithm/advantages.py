@@ -1,4 +1,4 @@
-"""Token rewards, GAE and normalisation. Each array holds one entry per response token, so there is no padding."""
+"""Token rewards, advantages and normalisation. An array has an entry per response token, or per rollout of a group."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,16 @@ def gae(rewards: np.ndarray, values: np.ndarray, discount: float, gae_lambda: fl
         deltas[i] += discount * gae_lambda * deltas[i + 1]
     advantages = np.array(deltas)
     return advantages, advantages + values
+
+
+def leave_one_out(rewards: np.ndarray) -> np.ndarray:
+    """RLOO: each of a group's rewards less the mean of the others. One that is alone has nothing to beat."""
+    return (rewards - rewards.mean()) * len(rewards) / max(1, len(rewards) - 1)
+
+
+def group_relative(rewards: np.ndarray) -> np.ndarray:
+    """GRPO: a group's rewards as z-scores. The epsilon keeps noise among equal rewards from becoming signal."""
+    return (rewards - rewards.mean()) / (rewards.std(ddof=len(rewards) > 1) + 1e-4)
 
 
 def normalize(advantages: Sequence[np.ndarray]) -> list[np.ndarray]:

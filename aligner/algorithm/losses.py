@@ -1,4 +1,4 @@
-"""PPO's losses, per token. Callers divide their sum by the tokens of the whole global batch."""
+"""Losses per token, pair or label. Callers divide their sum by the count of those in the whole global batch."""
 
 import torch
 from torch import Tensor
@@ -15,3 +15,13 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
         clipped = old_values + (values - old_values).clamp(-clip, clip)
         error = torch.maximum(error, (clipped - returns).square())
     return 0.5 * error
+
+
+def ranking_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """Bradley-Terry, per pair."""
+    return -torch.nn.functional.logsigmoid(chosen - rejected)
+
+
+def regression_loss(scores: Tensor, labels: Tensor) -> Tensor:
+    """The squared error per attribute, or 0 where the label is NaN."""
+    return torch.where(labels.isnan(), 0, scores - labels.nan_to_num()).square()

@@ -1,7 +1,10 @@
 """From a head's attributes to rewards or values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from aligner.config.schema import ScoringModel
@@ -12,11 +15,12 @@ from aligner.errors import UserError
 class Readout:
     attributes: int
     weights: tuple[float, ...] | None  # None leaves the attributes apart
-    mean: float
-    std: float
+    mean: float | list[float]  # a list has one for each attribute that is left apart
+    std: float | list[float]
 
     @classmethod
-    def of(cls, model: ScoringModel, attributes: int) -> "Readout":
+    def of(cls, model: ScoringModel, attributes: int, notes: Mapping[str, Any]) -> "Readout":
+        """`notes` may hold the attributes' mean and covariance, and a bias that the model's head has no place for."""
         regression, scaling = model.regression, model.reward_standardization
         weights = regression.attribute_weights
         if regression.num_attributes not in (None, attributes):
@@ -29,9 +33,19 @@ class Readout:
             )
         merge = weights is not None if regression.merge_attributes is None else regression.merge_attributes
         merged = tuple(weights or [1 / attributes] * attributes) if merge else None
-        if scaling.enable and scaling.mean is not None and scaling.std is not None:
-            return cls(attributes, merged, scaling.mean, scaling.std)
-        return cls(attributes, merged, 0.0, 1.0)
+        mixing = np.array(merged) if merged else np.eye(attributes)
+        mean: Any = 0.0
+        std: Any = 1.0
+        if scaling.enable and scaling.mean is not None:
+            mean, std = scaling.mean, scaling.std
+        elif scaling.enable:
+            variance = (mixing @ notes["covariance"] * mixing).sum(-1) if "covariance" in notes else np.zeros(())
+            if not (variance > 0).all():
+                raise UserError("model.reward_standardization: the model stores no mean and std to use. Set both.")
+            mean, std = (mixing @ notes["mean"]).tolist(), np.sqrt(variance).tolist()
+        if "score_bias" in notes:
+            mean = (np.array(mean) - mixing @ notes["score_bias"]).tolist()
+        return cls(attributes, merged, mean, std)
 
     @property
     def width(self) -> int:
@@ -41,4 +55,4 @@ class Readout:
         """[N, attributes] to [N, width]."""
         if self.weights is not None:
             attributes = (attributes * attributes.new_tensor(self.weights)).sum(-1, keepdim=True)
-        return (attributes - self.mean) / self.std
+        return (attributes - attributes.new_tensor(self.mean)) / attributes.new_tensor(self.std)

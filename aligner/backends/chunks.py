@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_LOGITS_AT_ONCE = 2**25
+LOGITS_AT_ONCE = 2**25
 
 
 def in_chunks(read: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor, vocabulary: int) -> Tensor:
-    size = max(1, _LOGITS_AT_ONCE // vocabulary)
+    size = max(1, LOGITS_AT_ONCE // vocabulary)
     if len(inputs) <= size:
         return read(inputs, targets)
-    parts = zip(inputs.split(size), targets.split(size), strict=True)
-    if torch.is_grad_enabled():
-        return torch.cat([checkpoint(read, *part, use_reentrant=False) for part in parts])
+    parts = list(zip(inputs.split(size), targets.split(size), strict=True))
+    if torch.is_grad_enabled():  # one whole chunk is kept, and goes last so that the backward pass frees it first
+        recomputed = [checkpoint(read, *part, use_reentrant=False) for part in parts[1:]]
+        return torch.cat([read(*parts[0]), *recomputed])
     return torch.cat([read(*part) for part in parts])

@@ -11,6 +11,9 @@ import torch
 from aligner.config.schema import Machine
 from aligner.errors import UserError
 
+TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
+CPU_CACHE_BYTES = 2**31
+
 
 @dataclass(frozen=True)
 class Compute:
@@ -20,12 +23,18 @@ class Compute:
 
     @property
     def tokens_per_pass(self) -> int:
-        return 2048 if self.device.type == "cpu" else 8192
+        return TOKENS_PER_PASS[self.device.type]
+
+    @property
+    def collectives(self) -> str:
+        return "gloo" if self.device.type == "cpu" else "cpu:gloo,cuda:nccl"
 
     @property
     def cache_bytes(self) -> int:
         """Room for the KV cache. It is a share of all memory, not of free memory, which would vary between runs."""
-        return 2**31 if self.device.type == "cpu" else torch.cuda.get_device_properties(self.device).total_memory // 8
+        if self.device.type == "cpu":
+            return CPU_CACHE_BYTES
+        return torch.cuda.get_device_properties(self.device).total_memory // 8
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

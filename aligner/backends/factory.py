@@ -1,6 +1,9 @@
 """Builds the back end that a layout asks for, on every rank."""
 
+from dataclasses import replace
+
 from aligner.backends.architectures import check_layout
+from aligner.backends.model_files import with_weights
 from aligner.backends.protocol import Backend, ModelSpec
 from aligner.backends.ranks import Ranks
 from aligner.backends.world import World
@@ -8,7 +11,7 @@ from aligner.backends.world import World
 
 def create_backend(spec: ModelSpec, ranks: Ranks) -> Backend:
     check_layout(spec.files, spec.layout)
-    return ranks.create(local_backend, spec)
+    return ranks.create(local_backend, replace(spec, files=with_weights(spec.files)))
 
 
 def local_backend(spec: ModelSpec, world: World) -> Backend:

@@ -1,6 +1,6 @@
 """What a model's config and tokenizer say about it. Nothing here loads weights, so mistakes show early."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,11 +8,14 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from aligner.config.required import model_source
+from aligner.data.ending import Ending
 from aligner.data.tokenizer import Tokenizer
 from aligner.errors import UserError, first_line
+from aligner.nemo_archive import is_nemo
 
 Purpose = Literal["policy", "critic", "reward"]
 _CONTEXT_IF_UNSTATED = 4096
+NOTES_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,18 @@ class ModelFiles:
     config: Any
     tokenizer: Tokenizer
     context: int  # the longest sequence allowed
+    new_head: int = 1  # attributes of the zero head that a causal LM gets
+    archive: Path | None = None  # a .nemo file whose weights are not in `source` yet
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What `train-reward` and `convert` store in config.json. docs/outputs.md describes it."""
+        return getattr(self.config, "aligner", None) or {}
+
+    @property
+    def ending(self) -> Ending | None:
+        stored = self.notes.get("ending")
+        return Ending(stored["text"], tuple(stored["strays"])) if stored else None
 
     @property
     def is_decoder(self) -> bool:
@@ -36,7 +51,7 @@ class ModelFiles:
 
     @property
     def attributes(self) -> int:
-        return self.config.num_labels if self.is_classifier else 1
+        return self.config.num_labels if self.is_classifier else self.new_head
 
     @property
     def embeddings(self) -> int:
@@ -54,6 +69,11 @@ class ModelFiles:
 
 def open_model(name: str | None, key: str, purpose: Purpose, max_length: int | None) -> ModelFiles:
     source, origin = model_source(name, key), f"{key}={name}"
+    archive = Path(source) if is_nemo(source) else None
+    if archive:
+        from aligner.backends.nemo.convert import cached
+
+        source = str(cached(archive, weights=False))
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the Hub client, JSON and each config class raise their own kinds
@@ -69,9 +89,22 @@ def open_model(name: str | None, key: str, purpose: Purpose, max_length: int | N
     limit = limit if limit and limit > 0 else None
     if max_length and limit and max_length > limit:
         raise UserError(f"model.encoder_seq_length={max_length} is beyond the {limit} tokens of {name}. Lower it.")
-    files = ModelFiles(source, origin, purpose, config, tokenizer, max_length or limit or _CONTEXT_IF_UNSTATED)
+    files = ModelFiles(
+        source, origin, purpose, config, tokenizer, max_length or limit or _CONTEXT_IF_UNSTATED, 1, archive
+    )
+    if files.notes.get("format_version", 1) > NOTES_VERSION:
+        raise UserError(f"{origin} has format version {files.notes['format_version']}. Upgrade aligner to read it.")
     _check_purpose(files)
     return files
+
+
+def with_weights(files: ModelFiles) -> ModelFiles:
+    """Converts a .nemo archive, once for all runs."""
+    if files.archive is None:
+        return files
+    from aligner.backends.nemo.convert import cached
+
+    return replace(files, source=str(cached(files.archive, weights=True)), archive=None)
 
 
 def _open_tokenizer(source: str, origin: str) -> Tokenizer:

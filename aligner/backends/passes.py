@@ -62,6 +62,21 @@ def shares(lengths: Sequence[int], ranks: int) -> list[list[int]]:
     return [sorted(share) for share in members]
 
 
+def paired_passes(rows: Sequence[Row], ranks: int, max_tokens: int, max_pairs: int | None) -> list[list[list[int]]]:
+    """Row indices per rank and pass, with rows 2i and 2i + 1 side by side."""
+    longer = [max(a.tokens, b.tokens, key=len) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+    plans = []
+    for share in shares([len(row) for row in longer], ranks):
+        passes: list[list[int]] = []
+        for i in sorted(share, key=lambda i: -len(longer[i])):
+            last = passes[-1] if passes else []
+            if not last or len(last) // 2 == max_pairs or (len(last) + 2) * len(longer[last[0] // 2]) > max_tokens:
+                passes.append([])
+            passes[-1] += [2 * i, 2 * i + 1]
+        plans.append(passes)
+    return plans
+
+
 def per_row(outputs: Tensor, rows: Sequence[Row], members: Sequence[int]) -> dict[int, np.ndarray]:
     """A pass's outputs [N, C] by row index. A pass with no members was a filler."""
     parts = outputs.detach().cpu().split([rows[i].outputs for i in members]) if members else ()

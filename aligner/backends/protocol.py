@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aligner.backends.model_files import ModelFiles
 from aligner.config.layout import Layout
-from aligner.config.schema import Optimizer
+from aligner.config.schema import Lora, Optimizer
 from aligner.errors import NonFinite
 
 T = TypeVar("T")
@@ -33,6 +33,10 @@ class Row:
     @property
     def outputs(self) -> int:
         return len(self.tokens) - self.first
+
+    def same_as(self, other: "Row") -> bool:
+        same_targets = np.array_equal(np.asarray(self.targets), np.asarray(other.targets))
+        return self.first == other.first and np.array_equal(self.tokens, other.tokens) and same_targets
 
 
 class Loss(Protocol):
@@ -55,6 +59,9 @@ class Training:
     rows_per_pass: int | None
     checkpoint_activations: bool
     offload_optimizer: bool
+    lora: Lora | None = None
+    seed: int = 0  # of the adapters
+    pairs: bool = False  # rows 2i and 2i + 1 meet in the loss, so they stay side by side in one pass
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,15 @@ class Backend(Protocol):
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
         """Each row's outputs, float32 [n, C], with no gradient."""
 
+    def score_base(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        """The same with the adapters off. Only for a model that has some."""
+
+    def rehearse(self, rows: Sequence[Row]) -> dict[int, np.ndarray]:
+        """Make the first pass of `train_step(rows, ...)` before its loss is known, and give those rows' outputs.
+
+        That step then ends with the same bits as it would without. A back end may do nothing, and return no rows.
+        """
+
     def passes(self) -> int:
         """How many forward passes `score` has made."""
 
@@ -128,12 +144,15 @@ class Backend(Protocol):
     def export(self, folder: Path) -> None:
         """Write a Hugging Face folder, with the tokenizer."""
 
+    def save_weights(self, folder: Path) -> None:
+        """Write what training changes: the same as `export`, or only the adapters."""
+
     def save_optimizer(self, folder: Path) -> None: ...
 
     def checkpoint_bytes(self, with_optimizer: bool) -> int: ...
 
     def load(self, weights: Path | None, optimizer: Path | None) -> None:
-        """Take what `export` and `save_optimizer` wrote. With None, go back to the first weights or a new optimizer."""
+        """Take what `save_weights` and `save_optimizer` wrote. None is the first weights, or a new optimizer."""
 
 
 @contextmanager

@@ -50,10 +50,10 @@ class Ranks:
         self._leaving = False
 
     @classmethod
-    def join(cls, compute: Compute, rank: int, size: int, rendezvous: str, fail: Fail) -> "Ranks":
-        """`fail` ends the process. It is called, on any thread, once the ranks cannot go on together."""
-        backend = "gloo" if compute.device.type == "cpu" else "cpu:gloo,cuda:nccl"
-        dist.init_process_group(backend, rendezvous, COLLECTIVE_TIMEOUT, size, rank)
+    def join(cls, compute: Compute, rank: int, size: int, rendezvous: Any, fail: Fail) -> "Ranks":
+        """At a URL or a store. `fail` ends the process: it is called, on any thread, once the ranks cannot go on."""
+        meeting = {"init_method" if isinstance(rendezvous, str) else "store": rendezvous}
+        dist.init_process_group(compute.collectives, timeout=COLLECTIVE_TIMEOUT, world_size=size, rank=rank, **meeting)
         timeouts = COLLECTIVE_TIMEOUT, _IDLE_TIMEOUT, _IDLE_TIMEOUT
         control, commands, lifeline = (dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts)
         ranks = cls(World(compute, rank, size, control), commands, fail)

@@ -32,7 +32,9 @@ def open_tensors(files: Iterable[Path | str]) -> dict[str, Any]:
     return {name: file.get_slice(name) for file in opened for name in list(file.keys())}
 
 
-def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, writes: bool = True) -> None:
+def write_tensors(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, writes: bool = True, file_bytes: int | None = None
+) -> None:
     """`stem`.safetensors, or numbered files with an index. A rank that does not write still helps to gather."""
     files: list[list[str]] = []
     held: dict[str, Tensor] = {}
@@ -48,7 +50,7 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str
     for name, tensor in tensors:
         if not writes:
             continue
-        if held and size + tensor.nbytes > _FILE_BYTES:
+        if held and size + tensor.nbytes > (file_bytes or _FILE_BYTES):
             flush()
             size = 0
         held[name] = tensor.detach().cpu().contiguous()

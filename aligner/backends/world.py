@@ -23,8 +23,7 @@ class World:
     def group(self, members: list[list[int]]) -> Any:
         """Of these groups of ranks, the one that holds this rank, or None. Every rank must ask for the same."""
         if not dist.is_initialized():  # megatron-core needs process groups even for one rank
-            backend = "gloo" if self.compute.device.type == "cpu" else "cpu:gloo,cuda:nccl"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(self.compute.collectives, store=dist.HashStore(), rank=0, world_size=1)
         if (key := str(members)) not in self._groups:
             self._groups[key] = dist.new_subgroups_by_enumeration(members, timeout=COLLECTIVE_TIMEOUT)[0]
         return self._groups[key]

@@ -1,6 +1,5 @@
 """The process in which a user's reward function runs. It answers JSON messages on the descriptor that it is given."""
 
-import ctypes
 import hashlib
 import importlib
 import importlib.util
@@ -18,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from aligner.errors import AlignerError, first_line
-
-_PR_SET_PDEATHSIG = 1
+from aligner.signals import die_with_parent, on_stop
 
 
 def send(pipe: Connection, message: dict[str, Any]) -> None:
@@ -83,9 +81,9 @@ def _failure(error: Exception) -> dict[str, str]:
 def main(descriptor: int) -> None:
     # A signal to the whole job is for the server, which ends this process when it is done with it, or by dying. The
     # function's own children must still obey SIGTERM, so the signal is caught here rather than ignored.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    on_stop(lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: on_stop(signal.SIG_DFL))
+    die_with_parent()
     pipe, function = Connection(descriptor), None
     while True:
         try:

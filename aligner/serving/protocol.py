@@ -33,6 +33,7 @@ class ModelDescription:
     context: int
     is_decoder: bool
     template: str | None  # digest of the chat template
+    retokenizes: bool  # it was trained here, and is served texts as training made them
 
 
 @dataclass(frozen=True)

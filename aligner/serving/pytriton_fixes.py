@@ -15,6 +15,7 @@ from pytriton.model_config.generator import ModelConfigGenerator
 from pytriton.triton import Triton, TritonLifecyclePolicy
 
 from aligner.errors import UserError
+from aligner.signals import STOP_SIGNALS
 
 # The proxy cannot pass an empty tensor on, and fails every request that was merged with it. This is appended to its
 # copy of data.py, and sends a marker instead: no input of ours is of that type.
@@ -92,7 +93,7 @@ class KeptTriton(Triton):
             "scratch": str(scratch),
             "shared_memory_prefix": f"pytrtion{os.getpid()}-",  # sic
         }
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # all descendants inherit it
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # all descendants inherit it
         try:
             with log.open("a") as output:
                 self._keeper = subprocess.Popen(

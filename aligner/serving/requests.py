@@ -89,6 +89,15 @@ def token_rows(tokens: np.ndarray, lengths: np.ndarray, embeddings: int) -> list
     return rows
 
 
+def first_values(request: Tensors, rows: list[np.ndarray]) -> list[int]:
+    """Where each row's values are first wanted: at the last token of its prompt, or at its start."""
+    lengths = column(request, "prompt_lengths").tolist() if "prompt_lengths" in request else [1] * len(rows)
+    for i, (length, row) in enumerate(zip(lengths, rows, strict=True)):
+        if not 1 <= length <= len(row):
+            raise BadRequest(f"prompt_lengths row {i}: {length} is not from 1 to the row's {len(row)} tokens")
+    return [length - 1 for length in lengths]
+
+
 def check_ids(name: str, rows: list[np.ndarray], embeddings: int) -> None:
     for i, row in enumerate(rows):
         if len(outside := row[(row < 0) | (row >= embeddings)]):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from aligner.backends.model_files import ModelFiles
-from aligner.data.content import Messages, messages_problem
+from aligner.data.content import Messages, joined, messages_problem
+from aligner.data.ending import Ending
 from aligner.data.tokenizer import TemplateError
 from aligner.serving.protocol import Options, Tensors
 from aligner.serving.requests import BadRequest, check_ids, column, json_values, texts, token_rows, too_long
@@ -32,11 +33,14 @@ def check_form(request: Tensors) -> None:
         raise BadRequest("send sentences, tokens with sequence_lengths, messages, or prompts with responses")
 
 
-def model_input(request: Tensors, files: ModelFiles, options: Options) -> tuple[list[np.ndarray], list[int]]:
-    """Each row's ids, and how many there were before any was cut."""
+def model_input(
+    request: Tensors, files: ModelFiles, options: Options, ending: Ending | None = None
+) -> tuple[list[np.ndarray], list[int]]:
+    """Each row's ids, and how many there were before any was cut. With `ending`, as training would have made them."""
     strict = options.overlong == "refuse" and options.outputs != "token_counts"
     if "tokens" in request:
         name, rows = "tokens", token_rows(request["tokens"], column(request, "sequence_lengths"), files.embeddings)
+        rows = _as_in_training(rows, files, ending) if ending else rows
     else:
         name, samples, templated = _sample_texts(request, files)
         for i, text in enumerate(samples):
@@ -44,6 +48,7 @@ def model_input(request: Tensors, files: ModelFiles, options: Options) -> tuple[
                 raise BadRequest(f"{name} row {i}: the text is empty")
             if strict and len(text) > _MOST_BYTES_PER_TOKEN * files.context:
                 raise too_long(name, i, f"a text of {len(text)} characters", files.context)
+        samples = list(map(ending, samples)) if ending else samples
         rows = [np.array(row, np.int64) for row in files.tokenizer.encode_samples(samples, templated)]
         check_ids(name, rows, files.embeddings)
     counts = [len(row) for row in rows]
@@ -63,7 +68,7 @@ def function_input(request: Tensors, files: ModelFiles | None, ids: list[np.ndar
         prompts, responses = texts(request, "prompts"), texts(request, "responses")
     elif "messages" in request:
         conversations = _conversations(request)
-        prompts, responses = [_joined(c[:-1]) for c in conversations], [c[-1]["content"] for c in conversations]
+        prompts, responses = [joined(c[:-1]) for c in conversations], [c[-1]["content"] for c in conversations]
     elif "sentences" in request:
         responses = texts(request, "sentences")
         prompts = [""] * len(responses)
@@ -78,6 +83,17 @@ def function_input(request: Tensors, files: ModelFiles | None, ids: list[np.ndar
     return FunctionInput(prompts, responses, rows)
 
 
+def _as_in_training(rows: list[np.ndarray], files: ModelFiles, ending: Ending) -> list[np.ndarray]:
+    """Sampled ids need not be those that their text would get. A model of ours has a template if it trained with it."""
+    tokenizer, templated = files.tokenizer, files.tokenizer.template is not None
+    starts: list[list[int]] = [row[:1].tolist() if len(row) > 1 and row[0] == tokenizer.bos else [] for row in rows]
+    texts = [
+        ending(tokenizer.decode(row[len(start) :].tolist(), True)) for row, start in zip(rows, starts, strict=True)
+    ]
+    encoded = zip(starts, tokenizer.encode_samples(texts, templated), strict=True)
+    return [np.array((start if templated else []) + row, np.int64) for start, row in encoded]
+
+
 def _sample_texts(request: Tensors, files: ModelFiles) -> tuple[str, list[str], bool]:
     """The field's name, its texts, and whether a chat template wrote them."""
     if "sentences" in request:
@@ -86,7 +102,7 @@ def _sample_texts(request: Tensors, files: ModelFiles) -> tuple[str, list[str], 
         pairs = zip(texts(request, "prompts"), texts(request, "responses"), strict=True)
         return "responses", [prompt + response for prompt, response in pairs], False
     if files.tokenizer.template is None:
-        return "messages", [_joined(messages) for messages in _conversations(request)], False
+        return "messages", [joined(messages) for messages in _conversations(request)], False
     rendered = []
     for i, messages in enumerate(_conversations(request)):
         try:
@@ -102,7 +118,3 @@ def _conversations(request: Tensors) -> list[Messages]:
         if problem := messages_problem(messages):
             raise BadRequest(f"messages row {i}: the JSON {problem}")
     return conversations
-
-
-def _joined(messages: Messages) -> str:
-    return "\n\n".join(message["content"] for message in messages)

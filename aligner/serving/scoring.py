@@ -1,8 +1,9 @@
 """`reward_model` and `critic_infer`: requests of any width are checked one by one, then scored together."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,10 +16,16 @@ from aligner.data.vocabulary import digest
 from aligner.serving.endpoint import Endpoint, Reply, Signature, as_failure
 from aligner.serving.function import RewardFunction
 from aligner.serving.protocol import Description, ModelDescription, Options, Tensors, Turn, padded, text_column
-from aligner.serving.requests import BadRequest, check_size, column, settings
+from aligner.serving.requests import BadRequest, check_size, column, first_values, settings
 from aligner.serving.samples import FunctionInput, check_form, function_input, model_input
 
 _TEXT_INPUTS = ("sentences", "messages", "prompts", "responses", "rows", "options")
+
+
+def describe_model(files: ModelFiles) -> ModelDescription:
+    template = digest(files.tokenizer.template) if files.tokenizer.template else None
+    sizes = files.embeddings, files.context
+    return ModelDescription(files.tokenizer.vocabulary, *sizes, files.is_decoder, template, files.ending is not None)
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,19 @@ class Scorer:
 
     def __call__(self, rows: list[Row]) -> list[np.ndarray]:
         """Per row, [positions read, readout.width]."""
-        return [self.readout(torch.from_numpy(outputs)).numpy() for outputs in self.backend.score(rows)]
+        return self.read(self.backend.score(rows))
+
+    def read(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [self.readout(torch.from_numpy(row)).numpy() for row in outputs]
+
+
+class Student(Protocol):
+    """The critic, as far as scoring is concerned."""
+
+    def check_turn(self, turn: Turn) -> None: ...
+
+    def values_before_update(self, rows: list[Row]) -> list[np.ndarray]:
+        """The values of rows that its next update will be on."""
 
 
 @dataclass
@@ -38,7 +57,8 @@ class _Job:
 
     rows: int
     options: Options
-    ids: list[np.ndarray] = field(default_factory=list)
+    inputs: dict[str, list[Row]] = field(default_factory=dict)  # for rewards and for values
+    before_update: bool = False
     width: int = 0
     for_function: FunctionInput | None = None
     outputs: Tensors = field(default_factory=dict)
@@ -55,9 +75,9 @@ class Scoring:
         rewards: Scorer | None = None,
         function: RewardFunction | None = None,
         values: Scorer | None = None,
-        check_turn: Callable[[Turn], None] = lambda turn: None,
+        student: Student | None = None,
     ) -> None:
-        self._limits, self._check_turn = limits, check_turn
+        self._limits, self._student = limits, student
         self._rewards, self._function, self._values = rewards, function, values
         self._scorer = rewards or values
         self.lock = threading.Lock()  # each Triton model has a thread of its own, and a critic's share one network
@@ -67,6 +87,7 @@ class Scoring:
     def endpoint(self, name: str) -> Endpoint:
         inputs: Signature = dict.fromkeys(_TEXT_INPUTS, (bytes, (-1,)))
         inputs |= dict.fromkeys(("tokens", "sequence_lengths"), (np.int64, (-1,)))
+        inputs |= {"prompt_lengths": (np.int64, (-1,))} if self._values else {}
         outputs: Signature = {"rewards": (np.float32, (-1,))} if self.description.reward_width else {}
         outputs |= {"values": (np.float32, (-1,))} if self._values else {}
         outputs |= {"token_counts": (np.int64, (1,)), "identity": (bytes, (1,))}
@@ -92,15 +113,21 @@ class Scoring:
             check_form(request)
             if "options" in request:
                 job.options = settings(Options, "options", column(request, "options")[0], asdict(Options()))
-            if job.options.turn:
-                self._check_turn(job.options.turn)
+            if job.options.turn and self._student:
+                self._student.check_turn(job.options.turn)
             files = self._scorer.files if self._scorer else None
-            if files:
-                job.ids, counts = model_input(request, files, job.options)
-                job.width = request["tokens"].shape[1] if "tokens" in request else max(map(len, job.ids))
-                job.outputs["token_counts"] = np.array(counts, np.int64)[:, None]
+            ids: list[np.ndarray] = []
+            for name, scorer in (("rewards", self._rewards), ("values", self._values)):
+                if scorer and (job.wants(name) or (scorer is self._scorer and not job.wants("values"))):
+                    ending = scorer.files.ending if name == "rewards" or "tokens" not in request else None
+                    ids, counts = model_input(request, scorer.files, job.options, ending)
+                    firsts = [len(row) - 1 for row in ids] if name == "rewards" else first_values(request, ids)
+                    job.inputs[name] = list(map(Row, ids, firsts))
+                    job.width = request["tokens"].shape[1] if "tokens" in request else max(map(len, ids))
+                    job.outputs["token_counts"] = np.array(counts, np.int64)[:, None]
+            job.before_update = bool(job.options.turn and job.options.exclusive and "prompt_lengths" in request)
             if self._function and job.wants("rewards"):
-                job.for_function = function_input(request, files, job.ids)
+                job.for_function = function_input(request, files, ids)
         except Exception as error:
             job.failure = error
         return job
@@ -111,15 +138,17 @@ class Scoring:
                 wanting = [job for job in jobs if job.wants(name)]
                 if scorer is None or not wanting:
                     continue
-                rows = [Row(ids, len(ids) - 1 if name == "rewards" else 0) for job in wanting for ids in job.ids]
-                results = iter(scorer(rows))
+                rows = [row for job in wanting for row in job.inputs[name]]
+                student = self._student if name == "values" and wanting[0].before_update else None
+                results = iter(student.values_before_update(rows) if student else scorer(rows))
                 self.rows_scored += len(rows)
                 for job in wanting:
-                    own = [next(results) for _ in job.ids]
+                    own = [next(results) for _ in job.inputs[name]]
                     if name == "rewards":
                         job.outputs[name] = np.concatenate(own)
                     else:
-                        job.outputs[name] = padded([values[:, 0] for values in own], job.width, np.float32)
+                        placed = [np.pad(v[:, 0], (row.first, 0)) for v, row in zip(own, job.inputs[name], strict=True)]
+                        job.outputs[name] = padded(placed, job.width, np.float32)
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].failure = error
@@ -145,12 +174,12 @@ class Scoring:
         model, identity = None, {}
         if scorer := self._scorer:
             files, tokenizer = scorer.files, scorer.files.tokenizer
-            template = digest(tokenizer.template) if tokenizer.template else None
-            model = ModelDescription(tokenizer.vocabulary, files.embeddings, files.context, files.is_decoder, template)
+            model = describe_model(files)
             identity = {
                 "weights": (self._values or scorer).backend.digest(),
                 "tokenizer": digest(
-                    [asdict(tokenizer.vocabulary), template, tokenizer.encode_samples(["A b."], False)]
+                    [asdict(tokenizer.vocabulary), model.template, tokenizer.encode_samples(["A b."], False)]
+                    + ([asdict(files.ending)] if files.ending else [])
                 ),
                 "standardization": digest(asdict(scorer.readout)),
             }

@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import signal
 import tempfile
 import threading
 import time
@@ -24,6 +23,7 @@ from aligner.serving.protocol import DESCRIPTION_PARAMETER, Tensors, text_column
 from aligner.serving.pytriton_fixes import KeptTriton, is_empty_marker
 from aligner.serving.statistics import Statistics
 from aligner.serving.transport import Connection
+from aligner.signals import on_stop
 
 log = logging.getLogger(__name__)
 _START_SECONDS = 180.0
@@ -42,9 +42,8 @@ class Server:
     def serve(
         self, endpoints: Sequence[Endpoint], statistics: Statistics, linger: Callable[[], bool] = lambda: False
     ) -> None:
-        """Returns after SIGTERM or SIGINT, once `linger` says no and the requests under way have their replies."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._stop.set())
+        """Returns after a signal to stop, once `linger` says no and the requests under way have their replies."""
+        on_stop(lambda *_: self._stop.set())
         # Triton keeps sockets here, and a socket's path has at most 107 bytes.
         parent = tempfile.gettempdir()
         scratch = Path(tempfile.mkdtemp(prefix="aligner-", dir=parent if len(parent) < 30 else "/tmp"))

@@ -12,6 +12,7 @@ from aligner.config.layout import layout_of
 from aligner.config.load import load_config
 from aligner.config.schema import ActorConfig
 from aligner.errors import UserError
+from aligner.launch.placement import as_launched
 from tests.support import backends, plain, tiny
 from tests.support.processes import ROOT, Child, needs_devices
 
@@ -71,7 +72,7 @@ def test_every_rank_gets_the_numbers_of_one_process(tmp_path, ranks, cases):
         ("llama", f"trainer.devices=4 {TP}4", "does not divide the 2 key heads.*These would: 1, 2"),
         ("llama", f"trainer.devices=3 {PP}3", "does not divide the 2 layers.*These would: 1, 2"),
         ("llama", f"trainer.devices=3 {GENERATION}2", "These would: 1, 3"),
-        ("llama", "trainer.num_nodes=2", "torchrun"),
+        ("llama", "model={backend:megatron,peft:{peft_scheme:lora}}", "needs the hf back end"),
         ("gpt2", "model.backend=megatron", "it is a gpt2.*model.backend=hf"),
         ("gpt2", f"trainer.devices=2 {GENERATION}2", "it is a gpt2.*Set it to 1"),
     ],
@@ -83,11 +84,13 @@ def test_an_impossible_layout_is_refused_before_any_weights_load(tmp_path, kind,
 
 
 def test_a_launchers_ranks_are_adopted_or_must_match(monkeypatch):
+    with pytest.raises(UserError, match="torchrun"):
+        as_launched(load_config(ActorConfig, ["trainer.num_nodes=2"]))
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "4")
-    assert layout_of(load_config(ActorConfig, [f"{TP}2"])).data == 2
+    assert layout_of(as_launched(load_config(ActorConfig, [f"{TP}2"]))).data == 2
     with pytest.raises(UserError, match="make 2 ranks, but 4 were started"):
-        layout_of(load_config(ActorConfig, ["trainer.devices=2"]))
+        as_launched(load_config(ActorConfig, ["trainer.devices=2"]))
 
 
 def test_a_large_model_is_written_in_several_files(models, tmp_path, monkeypatch):

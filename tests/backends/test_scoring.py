@@ -31,7 +31,7 @@ SAMPLES = [
 @torch.no_grad()
 def test_each_row_gets_the_logprobs_of_plain_transformers(tmp_path, monkeypatch, kind, limit):
     """Pitfalls 3 and 5."""
-    monkeypatch.setattr(chunks, "_LOGITS_AT_ONCE", 5 * len(tiny.PIECES))
+    monkeypatch.setattr(chunks, "LOGITS_AT_ONCE", 5 * len(tiny.PIECES))
     backend = backends.policy(tiny.save_model(tmp_path, kind), limit, "model.ppo.sampling_params.temperature=0.5")
     reference = plain.causal(tmp_path)
     for sample, outputs in zip(SAMPLES, backend.score([backends.row(*sample) for sample in SAMPLES]), strict=True):
@@ -62,7 +62,8 @@ def test_rewards_are_read_at_the_last_token_whatever_the_pad(tmp_path, kind, pad
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_the_lm_head_sees_response_positions_only(tmp_path, kind):
+def test_the_lm_head_sees_response_positions_only(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("aligner.backends.hf.network.head_logits", lambda head, hidden: head(hidden))  # past the hook
     backend, seen = backends.policy(tiny.save_model(tmp_path, kind)), []
     backend._model.lm_head.register_forward_hook(lambda _, inputs, logits: seen.append(logits[..., 0].numel()))
     backend.score([backends.row(*sample) for sample in SAMPLES])

@@ -30,7 +30,7 @@ def raise_logprobs(outputs, rows):
     ],
 )
 def test_an_update_equals_plain_autograd_however_it_is_cut_up(tmp_path, monkeypatch, kind, setting):
-    monkeypatch.setattr(chunks, "_LOGITS_AT_ONCE", 5 * len(tiny.PIECES))
+    monkeypatch.setattr(chunks, "LOGITS_AT_ONCE", 5 * len(tiny.PIECES))
     backend = backends.policy(tiny.save_model(tmp_path, kind), *SGD, setting, "model.ppo.entropy_bonus=0.1")
     backend.train_step(ROWS, raise_logprobs, 0.5)
     reference = plain.causal(tmp_path)

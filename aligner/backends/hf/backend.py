@@ -1,6 +1,7 @@
 """The Backend protocol on a transformers model, on one rank. `sharded.py` overrides what differs on several."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -13,12 +14,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from aligner.backends.hf import kernels
 from aligner.backends.hf.decoding import HFInferenceModel
 from aligner.backends.hf.loading import load_model
+from aligner.backends.hf.lora import Adapters
 from aligner.backends.hf.network import Network
 from aligner.backends.hf.optimizer import NamedOptimizer, local
 from aligner.backends.hf.packing import packed_attention
-from aligner.backends.passes import per_row, shares
+from aligner.backends.passes import paired_passes, per_row, shares
 from aligner.backends.protocol import InferenceModel, Loss, ModelSpec, Row, StepResult, check_finite
 from aligner.backends.weights import as_os_error, host_copy, open_tensors, weights_digest, write_tensors
 from aligner.backends.world import World
@@ -29,18 +32,26 @@ class HFBackend:
     def __init__(self, spec: ModelSpec, world: World) -> None:
         self._spec, self._world, self._compute = spec, world, world.compute
         self._tokens_per_pass = spec.tokens_per_pass or self._compute.tokens_per_pass
-        attention = packed_attention(spec.files)
-        self._model = load_model(spec.files, torch.float32 if spec.training else self._compute.dtype, attention)
-        self._model.requires_grad_(spec.training is not None)
-        self._network = Network(self._model, spec, packed=attention is not None)
+        attention, training = packed_attention(spec.files), spec.training
+        trains_all = training is not None and training.lora is None
+        self._model = load_model(spec.files, torch.float32 if trains_all else self._compute.dtype, attention)
+        self._model.requires_grad_(trains_all)
+        self._adapters = None
+        if training and training.lora:
+            self._adapters = Adapters(self._model, spec.files, training.lora, training.seed)
+        if fast := kernels.applies(self._compute):
+            kernels.fuse_layers(self._model)
+        self._network = Network(self._model, spec, attention is not None, fast)
         self._inference = HFInferenceModel(self._model, self._compute, attention is not None, self._tokens_per_pass)
         self._passes = 0
         self._kept: dict[str, Tensor] = {}
-        if spec.training and spec.training.checkpoint_activations:
+        self._rehearsed: tuple[list[Row], Tensor] | None = None
+        self._switch = threading.Lock()  # the adapters may not be turned off under a rehearsal on another thread
+        if training and training.checkpoint_activations:
             _checkpoint_layers(self._model)
         self._place()
-        if spec.training:
-            self._optimizer = NamedOptimizer(self._model, spec.training)
+        if training:
+            self._optimizer = NamedOptimizer(self._model, training)
 
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
         results: dict[int, np.ndarray] = {}
@@ -51,6 +62,19 @@ class HFBackend:
         results = self._world.merged(results)
         return [results[i] for i in range(len(rows))]
 
+    def score_base(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        assert self._adapters is not None
+        with self._switch, self._adapters.off():
+            return self.score(rows)
+
+    def rehearse(self, rows: Sequence[Row]) -> dict[int, np.ndarray]:
+        self._rehearsed = None
+        members = self._training_passes(rows)[0]
+        with self._switch:
+            outputs = self._training_forward(batch := [rows[i] for i in members])
+        self._rehearsed, self._passes = (batch, outputs), self._passes + 1
+        return per_row(outputs, rows, members)
+
     def passes(self) -> int:
         return self._passes
 
@@ -60,10 +84,9 @@ class HFBackend:
         results: dict[int, np.ndarray] = {}
         total = torch.zeros((), dtype=torch.float64, device=self._compute.device)
         try:
-            for members in self._own_passes(rows, training.rows_per_pass):
+            for members in self._training_passes(rows):
+                outputs = self._training_forward([rows[i] for i in members or [0]])
                 with torch.enable_grad():
-                    with self._compute.autocast():
-                        outputs = self._forward([rows[i] for i in members or [0]])
                     share = loss(outputs, members) if members else 0 * outputs.sum()
                     (share * self._world.size).backward()  # FSDP takes the mean over ranks
                 total += share.detach()
@@ -85,6 +108,7 @@ class HFBackend:
 
     def end_snapshot(self, roll_back: bool) -> None:
         if roll_back:
+            self._rehearsed = None
             self._optimizer.forget(lambda key: key not in self._kept)
             for name, tensor in self._local_state().items():
                 tensor.copy_(self._kept[name])
@@ -98,13 +122,32 @@ class HFBackend:
         return self._lend()
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self._model.named_parameters()
+        if self._adapters:
+            return self._adapters.merged(self._whole)
+        return ((name, self._whole(parameter.detach())) for name, parameter in self._model.named_parameters())
 
     def digest(self) -> str:
         return weights_digest(self.named_weights())
 
     def export(self, folder: Path) -> None:
-        self._save_pretrained(folder, None)
+        """Through save_pretrained, which knows each architecture's names on disk. Rank 0's host holds the weights."""
+        writes = self._world.rank == 0
+        gathered = {name: weight.cpu() for name, weight in self.named_weights() if writes}
+        if writes:
+            state = self._model.state_dict()
+            buffers = {name: buffer for name, buffer in self._model.named_buffers() if name in state}
+            with as_os_error():
+                self._model.save_pretrained(folder, state_dict=gathered | buffers)
+                self._spec.files.tokenizer.hf.save_pretrained(folder)
+        if self._adapters:
+            self._adapters.save(folder / "adapter", self._whole, writes)
+        self._world.barrier()
+
+    def save_weights(self, folder: Path) -> None:
+        if self._adapters:
+            self._adapters.save(folder, self._whole, self._world.rank == 0)
+        else:
+            self.export(folder)
 
     def save_optimizer(self, folder: Path) -> None:
         self._optimizer.move(None)
@@ -118,21 +161,44 @@ class HFBackend:
 
     @torch.no_grad()
     def load(self, weights: Path | None, optimizer: Path | None) -> None:
-        # Through from_pretrained, which knows how each architecture's weights are named and fused on disk.
-        saved = load_model(self._spec.files, torch.float32, None, str(weights) if weights else None)
-        for name, weight in saved.named_parameters():
+        self._rehearsed = None
+        if self._adapters:
+            saved = self._adapters.read(weights)
+        else:  # through from_pretrained, which knows how each architecture's weights are named and fused on disk
+            source = str(weights) if weights else None
+            saved = dict(load_model(self._spec.files, torch.float32, None, source).named_parameters())
+        for name, weight in saved.items():
             parameter = self._optimizer.parameters[name]
             local(parameter).copy_(local(self._own_part(weight, parameter)))
         self._optimizer.load(
             open_tensors(optimizer.glob("optimizer*.safetensors") if optimizer else ()), self._own_part
         )
 
+    def _training_forward(self, rows: Sequence[Row]) -> Tensor:
+        """It takes over a rehearsal of the same rows, and drops any other."""
+        rehearsed, self._rehearsed = self._rehearsed, None
+        if rehearsed and len(rehearsed[0]) == len(rows) and all(map(Row.same_as, rehearsed[0], rows)):
+            return rehearsed[1]
+        del rehearsed
+        with torch.enable_grad(), self._compute.autocast():
+            return self._forward(rows)
+
+    def _training_passes(self, rows: Sequence[Row]) -> list[list[int]]:
+        training = self._spec.training
+        assert training is not None
+        if training.pairs:
+            return self._own(paired_passes(rows, self._world.size, self._tokens_per_pass, training.rows_per_pass))
+        return self._own_passes(rows, training.rows_per_pass)
+
     def _own_passes(self, rows: Sequence[Row], max_rows: int | None) -> list[list[int]]:
-        """Every rank makes as many passes as the busiest. An empty one runs on a filler row that counts for nothing."""
         plans = []
         for share in shares([len(row.tokens) for row in rows], self._world.size):
             passes = self._network.plan([rows[i] for i in share], self._tokens_per_pass, max_rows)
             plans.append([[share[i] for i in members] for members in passes])
+        return self._own(plans)
+
+    def _own(self, plans: list[list[list[int]]]) -> list[list[int]]:
+        """Every rank makes as many passes as the busiest. An empty one runs on a filler row that counts for nothing."""
         own = plans[self._world.rank]
         return own + [[]] * (max(map(len, plans)) - len(own))
 
@@ -140,21 +206,18 @@ class HFBackend:
     def _lend(self) -> Iterator[InferenceModel]:
         self.offload_optimizer()
         # One autocast block for all of generation, so that each weight is cast to bf16 once.
-        with torch.no_grad(), self._compute.autocast():
+        with torch.no_grad(), self._compute.autocast(), self._inference.prepared():
             yield self._inference
 
     def _local_state(self) -> dict[str, Tensor]:
         return {name: local(t.detach()) for name, t in (self._optimizer.parameters | self._optimizer.state()).items()}
 
-    def _save_pretrained(self, folder: Path, weights: dict[str, Tensor] | None) -> None:
-        with as_os_error():
-            self._model.save_pretrained(folder, state_dict=weights)
-            self._spec.files.tokenizer.hf.save_pretrained(folder)
-
     def _place(self) -> None:
         self._model.to(self._compute.device)
         for parameter in self._model.parameters() if self._spec.training else ():
             parameter.data = parameter.data.clone()  # off the mapped file, which may be deleted or replaced
+        if kernels.applies(self._compute) and not self._spec.training:
+            kernels.transpose_storage(self._model)
 
     def _forward(self, rows: Sequence[Row]) -> Tensor:
         return self._network(rows)

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,13 +13,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from aligner.backends.device import Compute
+from aligner.backends.hf import kernels
 from aligner.backends.hf.packing import Pack, packed_forward
 from aligner.backends.passes import shared_prefix
 from aligner.backends.protocol import Decoder
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_MOST_ROWS = 256
+MOST_ROWS = 256
 
 
 class HFInferenceModel:
@@ -28,6 +30,10 @@ class HFInferenceModel:
 
     def __init__(self, model: Any, compute: Compute, packed: bool, tokens_per_pass: int) -> None:
         self._model, self._compute, self._packed, self._tokens_per_pass = model, compute, packed, tokens_per_pass
+
+    def prepared(self) -> AbstractContextManager[None]:
+        """Within it the weights must not change. Only the architectures that pack are known to take other kernels."""
+        return kernels.packed_weights(self._model) if self._packed and kernels.applies(self._compute) else nullcontext()
 
     def decoder(self, rows: int, length: int, rows_at_once: int | None) -> Decoder:
         slots = min(rows, rows_at_once or self._rows_that_fit(length))
@@ -47,7 +53,7 @@ class HFInferenceModel:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
         per_row = length * config.num_hidden_layers * per_layer * self._compute.dtype.itemsize
-        return max(1, min(_MOST_ROWS, self._compute.cache_bytes // per_row))
+        return max(1, min(MOST_ROWS, self._compute.cache_bytes // per_row))
 
     @cached_property
     def _cache_works(self) -> bool:
@@ -93,6 +99,8 @@ class PackedDecoder:
         rows, columns = torch.arange(running, device=device), torch.as_tensor(positions, device=device)
         width = int(positions.max(initial=0)) + 1
         visible = (torch.arange(width, device=device) <= columns[:, None])[:, None, None]
+        on_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu") and self._model.dtype == torch.float32
+        attend_to_cache: Any = kernels.attend_to_cache if on_cpu else scaled_dot_product_attention
         pack = Pack(prompts, device) if prompts else None
         if pack:
             ids, positions = np.append(ids, pack.tokens), np.append(positions, pack.positions)
@@ -109,7 +117,7 @@ class PackedDecoder:
                 # The query heads that share a key head take the place of a sequence: [rows, kv heads, group, D].
                 grouped = query[0, :, :running].transpose(0, 1).unflatten(1, (key.shape[1], -1))
                 seen = (cache[:running, :, :width] for cache in (keys, values))
-                out = scaled_dot_product_attention(grouped, next(seen), next(seen), visible, scale=scale)
+                out = attend_to_cache(grouped, next(seen), next(seen), visible, scale=scale)
                 results.append(out.flatten(1, 2)[None])
             if pack:
                 new_keys, new_values = pack.per_row(key[:, :, running:]), pack.per_row(value[:, :, running:])

@@ -53,7 +53,7 @@ class SeparateInferenceModel(HFInferenceModel):
             for name, buffer in buffers:  # some come from the checkpoint, such as a router's bias
                 owner, _, leaf = name.rpartition(".")
                 setattr(self._model.get_submodule(owner), leaf, buffer.to(compute.device))
-            with torch.no_grad():
+            with torch.no_grad(), self.prepared():
                 yield self
         finally:
             _empty(self._model)

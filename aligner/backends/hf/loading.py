@@ -42,6 +42,16 @@ def load_model(files: ModelFiles, dtype: torch.dtype, attention: str | None, sou
     return model.eval()
 
 
+def outline(files: ModelFiles) -> Any:
+    """The model with no weights, which takes no memory."""
+    config = copy.deepcopy(files.config)
+    if files.purpose != "policy":
+        config.num_labels = files.attributes
+    kind = _model_class(files)
+    with torch.device("meta"):
+        return kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
+
+
 def has_token_head(model: Any) -> bool:
     return isinstance(getattr(model, "score", None), torch.nn.Linear)
 

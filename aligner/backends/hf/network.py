@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from aligner.backends.chunks import in_chunks
+from aligner.backends.hf.kernels import head_logits
 from aligner.backends.hf.loading import has_token_head
 from aligner.backends.hf.packing import Pack, packed_classify, packed_forward
 from aligner.backends.passes import packed_passes, padded_passes
@@ -16,8 +18,8 @@ from aligner.backends.protocol import ModelSpec, Row
 
 
 class Network:
-    def __init__(self, model: Any, spec: ModelSpec, packed: bool) -> None:
-        self._model, self._spec, self._packed = model, spec, packed
+    def __init__(self, model: Any, spec: ModelSpec, packed: bool, cpu_kernels: bool) -> None:
+        self._model, self._spec, self._packed, self._cpu_kernels = model, spec, packed, cpu_kernels
         self._pooled = spec.files.purpose == "reward" and not (spec.files.is_decoder and has_token_head(model))
         self._may_pad = True
         if self._pooled and not packed:
@@ -38,7 +40,10 @@ class Network:
         if self._spec.files.purpose == "policy":
             targets = torch.as_tensor(np.concatenate([np.asarray(row.targets) for row in rows]), device=model.device)
             if self._packed:
-                return self._in_chunks(model.get_output_embeddings(), self._hidden(rows), targets)
+                head = model.get_output_embeddings()
+                return self._in_chunks(
+                    partial(head_logits, head) if self._cpu_kernels else head, self._hidden(rows), targets
+                )
             return self._in_chunks(lambda logits: logits, self._padded_logits(rows), targets)
         hidden, head = self._hidden(rows), model.score
         with torch.autocast(model.device.type, enabled=False):  # bf16 has too few digits for a reward
@@ -110,4 +115,5 @@ def _logprob_and_entropy(logits: Tensor, targets: Tensor, spec: ModelSpec) -> Te
     if spec.training is None:  # nobody reads the reference's entropy
         return torch.stack([chosen, torch.zeros_like(chosen)], dim=1)
     spread = logprobs if spec.entropy_gradient else logprobs.detach()
-    return torch.stack([chosen, -(spread.exp() * spread).sum(-1)], dim=1)
+    terms = spread.exp() * spread if spec.entropy_gradient else spread.exp().mul_(spread)
+    return torch.stack([chosen, -terms.sum(-1)], dim=1)

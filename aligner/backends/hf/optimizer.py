@@ -17,7 +17,7 @@ def local(tensor: Any) -> Tensor:
 class NamedOptimizer:
     def __init__(self, model: Any, training: Training) -> None:
         optim, head_lr = training.optim, training.head_lr
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         grouped: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self.parameters.items():
             lr = head_lr if name.startswith("score.") else optim.lr

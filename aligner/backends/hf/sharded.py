@@ -1,11 +1,11 @@
 """The hf back end on several ranks: FSDP2, for any architecture."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -36,18 +36,8 @@ class ShardedBackend(HFBackend):
         self.offload_optimizer()
         return self._separate.holding(self.named_weights(), self._model.named_buffers())
 
-    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._whole(parameter.detach())) for name, parameter in self._model.named_parameters())
-
-    def export(self, folder: Path) -> None:
-        """Through save_pretrained, which knows each architecture's names on disk. Rank 0's host holds the weights."""
-        gathered = {name: weight.cpu() for name, weight in self.named_weights() if self._world.rank == 0}
-        if self._world.rank == 0:
-            buffers = {
-                name: value for name, value in self._model.state_dict().items() if not isinstance(value, DTensor)
-            }
-            self._save_pretrained(folder, gathered | buffers)
-        self._world.barrier()
+    def rehearse(self, rows: Sequence[Row]) -> dict[int, np.ndarray]:
+        return {}  # FSDP2 allows no other pass between a forward pass and its backward pass
 
     @cached_property
     def _separate(self) -> SeparateInferenceModel:

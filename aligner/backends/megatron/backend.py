@@ -20,7 +20,7 @@ from aligner.backends.megatron.model import build_model
 from aligner.backends.megatron.optimizer import DistributedOptimizer
 from aligner.backends.megatron.outputs import Pass
 from aligner.backends.megatron.weights import WeightMap
-from aligner.backends.passes import padded_passes, per_row, shares
+from aligner.backends.passes import padded_passes, paired_passes, per_row, shares
 from aligner.backends.protocol import InferenceModel, Loss, ModelSpec, Row, StepResult
 from aligner.backends.weights import as_os_error, host_copy, weights_digest, write_tensors
 from aligner.backends.world import World, broadcast
@@ -43,6 +43,12 @@ class MegatronBackend:
     @torch.no_grad()
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
         return self._run(rows, None, self._spec.rows_per_pass)[0]
+
+    def score_base(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        raise TypeError("the megatron back end has no adapters")
+
+    def rehearse(self, rows: Sequence[Row]) -> dict[int, np.ndarray]:
+        return {}  # the schedule owns the order of forward and backward passes
 
     def passes(self) -> int:
         return self._passes
@@ -95,6 +101,9 @@ class MegatronBackend:
                 GenerationConfig.from_pretrained(files.source).save_pretrained(folder)
         self._world.barrier()
 
+    def save_weights(self, folder: Path) -> None:
+        self.export(folder)
+
     def save_optimizer(self, folder: Path) -> None:
         self._optimizer.save(folder / "optimizer")
         self.offload_optimizer()
@@ -122,7 +131,7 @@ class MegatronBackend:
     def _run(self, rows: Sequence[Row], loss: Loss | None, max_rows: int | None) -> tuple[list[np.ndarray], float]:
         """Every row's outputs and the whole loss, on every rank. With `loss`, the gradients are summed over all."""
         groups, stages = self._groups, self._spec.layout.pipeline
-        passes = self._own_passes(rows, max_rows)
+        passes = self._own_passes(rows, max_rows, bool(loss and self._spec.training and self._spec.training.pairs))
         results: dict[int, np.ndarray] = {}
         total = 0.0
 
@@ -160,11 +169,13 @@ class MegatronBackend:
         outputs = {i: row for part, _ in by_replica.values() for i, row in part.items()}
         return [outputs[i] for i in range(len(rows))], sum(share for _, share in by_replica.values())
 
-    def _own_passes(self, rows: Sequence[Row], max_rows: int | None) -> list[list[int]]:
+    def _own_passes(self, rows: Sequence[Row], max_rows: int | None, pairs: bool) -> list[list[int]]:
         """A replica with no rows makes one empty pass, on a filler row that counts for nothing."""
         layout, budget = self._spec.layout, self._spec.tokens_per_pass or self._world.compute.tokens_per_pass
         share = shares([len(row.tokens) for row in rows], layout.data)[self._groups.dp.rank()]
         if max_rows is None and layout.pipeline > 1:  # enough passes to keep every stage busy
-            max_rows = max(1, len(share) // (2 * layout.pipeline))
+            max_rows = max(1, len(share) // (2 * layout.pipeline * (1 + pairs)))
+        if pairs:
+            return paired_passes(rows, layout.data, budget * layout.context, max_rows)[self._groups.dp.rank()] or [[]]
         passes = padded_passes([rows[i].tokens for i in share], budget * layout.context, max_rows)
         return [[share[i] for i in members] for members in passes] or [[]]

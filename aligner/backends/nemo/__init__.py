@@ -1,0 +1,1 @@
+"""Turns .nemo archives into Hugging Face folders, without nemo-toolkit."""

@@ -1,0 +1,141 @@
+"""tests/fixtures/nemo holds what write_archives.py had nemo-toolkit write, and that model's own outputs."""
+
+import io
+import json
+import os
+import pickle
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from transformers import AutoTokenizer
+
+from aligner.algorithm.readout import Readout
+from aligner.backends.model_files import open_model
+from aligner.backends.nemo.convert import convert
+from aligner.backends.protocol import Row
+from aligner.config.load import load_config
+from aligner.config.schema import ActorConfig, RewardConfig
+from aligner.errors import UserError
+from aligner.serving.scoring import Scorer
+from tests.support import backends, plain, runs
+from tests.support.processes import ROOT
+
+ARCHIVES = Path(os.environ.get("NEMO_ARCHIVES", ROOT / "tests/fixtures/nemo"))
+EXPECTED = json.loads((ARCHIVES / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
+
+
+def rewritten(path, settings=None, members=None, mode="w"):
+    """policy.nemo with some settings changed, and members replaced, added or, with None, dropped."""
+    with tarfile.open(ARCHIVES / "policy.nemo") as source, tarfile.open(path, mode) as target:
+        files = {m.name.removeprefix("./"): source.extractfile(m).read() for m in source if m.isfile()}
+        files["model_config.yaml"] = yaml.dump(yaml.safe_load(files["model_config.yaml"]) | (settings or {})).encode()
+        for name, content in (files | (members or {})).items():
+            member = tarfile.TarInfo(name)
+            if isinstance(content, Path):
+                member.type, member.linkname = tarfile.SYMTYPE, str(content)
+                target.addfile(member)
+            elif content is not None:
+                member.size = len(content)
+                target.addfile(member, io.BytesIO(content))
+    return path
+
+
+@pytest.mark.parametrize("name", ["policy", "tied_bf16"])
+def test_a_policy_gives_nemos_ids_and_logits(tmp_path, name):
+    folder = tmp_path / "hf"
+    assert convert(ARCHIVES / f"{name}.nemo", folder) == "policy"
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), plain.causal(folder).float()
+    for case in EXPECTED[name]:
+        assert tokenizer(case["text"]).input_ids == case["ids"]
+        np.testing.assert_allclose(
+            model(torch.tensor([case["ids"]])).logits[0, -1].detach(), case["outputs"], atol=2e-5
+        )
+
+
+def test_an_archive_serves_as_a_reward_model_with_its_bias_and_is_converted_once(tmp_path):
+    files = open_model(str(ARCHIVES / "reward.nemo"), "rm_model_file", "reward", None)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    readout = Readout.of(load_config(RewardConfig).model, files.attributes, files.notes)
+    rows = [Row(np.array(case["ids"]), len(case["ids"]) - 1) for case in EXPECTED["reward"]]
+    for _ in range(2):
+        rewards = np.concatenate(Scorer(files, backends.reward(ARCHIVES / "reward.nemo"), readout)(rows))
+        np.testing.assert_allclose(rewards, [case["outputs"] for case in EXPECTED["reward"]], atol=2e-5)
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 1
+
+
+def test_gzipped_and_unpacked_archives_and_a_tokenizer_that_is_only_named(tmp_path):
+    convert(ARCHIVES / "policy.nemo", tmp_path / "plain")
+    with tarfile.open(ARCHIVES / "policy.nemo") as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    named = rewritten(
+        tmp_path / "a.nemo", {"tokenizer": {"library": "huggingface", "type": "/lost/llama"}}, mode="w:gz"
+    )
+    with pytest.raises(UserError, match="'/lost/llama'.*--tokenizer"):
+        convert(named, tmp_path / "b")
+    convert(named, tmp_path / "b", str(tmp_path / "plain"))
+    convert(named, tmp_path / "c", str(next(tmp_path.glob("unpacked/*.model"))))
+    convert(tmp_path / "unpacked", tmp_path / "d")
+    for name in "bcd":
+        torch.testing.assert_close(
+            runs.weights_of(tmp_path / name), runs.weights_of(tmp_path / "plain"), atol=0, rtol=0
+        )
+        assert (
+            AutoTokenizer.from_pretrained(tmp_path / name)(EXPECTED["policy"][0]["text"]).input_ids
+            == EXPECTED["policy"][0]["ids"]
+        )
+
+
+def test_a_tokenizer_of_vocabulary_and_merges_is_read(tmp_path):
+    vocabulary = {piece: i for i, piece in enumerate(["a", "b", "ab", "<|endoftext|>", *(f"x{i}" for i in range(300))])}
+    about = {"library": "megatron", "type": "GPT2BPETokenizer", "vocab_file": "nemo:v.json", "merge_file": "nemo:m.txt"}
+    members = {"v.json": json.dumps(vocabulary).encode(), "m.txt": b"#version: 0.2\na b\n"}
+    convert(rewritten(tmp_path / "a.nemo", {"tokenizer": about}, members), tmp_path / "hf")
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf")("aba").input_ids == [2, 0]
+
+
+def test_nothing_in_an_archive_is_run_or_written_outside(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    members = {"../outside": b"x", str(tmp_path / "absolute"): b"x", "link": tmp_path, "link/through": b"x"}
+    convert(rewritten(tmp_path / "a.nemo", members=members), tmp_path / "hf")
+    with pytest.raises(UserError, match="damaged"):
+        convert(
+            rewritten(tmp_path / "a.nemo", members={"model_weights/.metadata": pickle.dumps(Touch())}), tmp_path / "b"
+        )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.nemo", "hf"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "members", "message"),
+    [
+        ({"activation": "gelu"}, {}, "not of the Llama family: it has activation=gelu"),
+        ({"ffn_hidden_size": 8}, {}, "linear_fc1.weight of the shape"),
+        ({"num_layers": 1}, {}, "of the shape"),
+        ({}, {"model_config.yaml": None}, "has no model_config.yaml"),
+        ({}, {"model_weights/.metadata": None}, "no torch_dist or zarr weights"),
+        ({}, {"model_weights/__0_0.distcp": b"short"}, "damaged|whole"),
+    ],
+)
+def test_what_cannot_be_converted_is_named_and_leaves_nothing(tmp_path, settings, members, message):
+    with pytest.raises(UserError, match=message):
+        convert(rewritten(tmp_path / "a.nemo", settings, members), tmp_path / "hf")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.nemo"]
+
+
+def test_the_preset_takes_the_layout_from_the_archive(tmp_path):
+    archive = rewritten(tmp_path / "a.nemo", {"tensor_model_parallel_size": 2})
+    model = load_config(
+        ActorConfig, ["+preset=nemo_aligner", f"pretrained_checkpoint.restore_from_path={archive}"]
+    ).model
+    assert (model.tensor_model_parallel_size, model.pipeline_model_parallel_size) == (2, 1)
