@@ -6,7 +6,7 @@ from pathlib import Path
 from aligner.checkpoint.run_record import read_run_record
 from aligner.checkpoint.store import CheckpointStore, Damaged
 from aligner.errors import UserError
-from aligner.files import replacing
+from aligner.files import check_unused, replacing
 from aligner.rollouts.metrics_file import best_steps, read_metrics
 
 
@@ -14,6 +14,8 @@ def export_step(folder: Path, target: Path, wanted: str) -> int:
     """`wanted` is best, last or a number. With no validation the best is the last. Returns the step."""
     store = CheckpointStore(folder)
     record = read_run_record(folder)
+    if record and "model.reward_model_type" in record.settings:
+        raise UserError(f"{folder} trains a reward model, which needs no export: its result is {folder / 'model'}.")
     final = record.finished_step if record and (folder / "model").is_dir() else None
     kept = sorted({*store.steps(), *([final] if final else [])})
     if not kept:
@@ -22,12 +24,15 @@ def export_step(folder: Path, target: Path, wanted: str) -> int:
     choices = {"best": ranked[0] if ranked else kept[-1], "last": kept[-1]} | {str(step): step for step in kept}
     if (step := choices.get(wanted.lstrip("0"))) is None:
         raise UserError(f"--step {wanted}: that step is not kept. Choose from {', '.join(choices)}.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not empty. Give a new folder.")
+    check_unused(target)
     try:
         weights = folder / "model" if step == final else store.open(step, weights_only=True).weights
     except Damaged as problem:
         raise UserError(f"The checkpoint of step {step} is damaged: {problem}. Choose another with --step.") from None
     with replacing(target.resolve()) as draft:
-        shutil.copytree(weights, draft)
+        if is_adapter := (weights / "adapter_config.json").exists():
+            from aligner.backends.hf.lora import write_merged
+
+            write_merged(weights, draft)
+        shutil.copytree(weights, draft / "adapter" if is_adapter else draft)
     return step

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from aligner.config.keys import covering, flatten
-from aligner.config.schema import CriticConfig
+from aligner.config.schema import CriticConfig, RewardTrainingConfig
 from aligner.errors import UserError, first_line
 from aligner.files import write_json
 
@@ -19,7 +19,9 @@ TO_RESUME_CHANGED = "To go on in the same folder, add exp_manager.accept_changes
 _FIXED = (
     "model.seed",
     "model.optim.name",
+    "model.peft",
     "model.regression",
+    "model.reward_model_type",
     "model.reward_standardization",
     "model.ppo.num_rollout_samples",
     "model.ppo.num_rollouts_per_prompt",
@@ -48,6 +50,7 @@ _TUNABLE = (
     "trainer.ppo.gae_lambda",
     "trainer.ppo.normalize_advantages",
     "trainer.ppo.train_on_unfinished",
+    "trainer.rm.gradient_clip_val",
     "remote_critic_rm.reward_model.overlong",
 )
 
@@ -68,7 +71,8 @@ class RunRecord:
             if self.settings.get(key, value) == value:
                 continue
             change = f"{folder} holds a run with {key}={self.settings[key]}, and now it is {value}."
-            if covering(key, _FIXED):
+            sets_order = key == "model.global_batch_size" and isinstance(config, RewardTrainingConfig)
+            if covering(key, _FIXED) or sets_order:
                 raise UserError(f"{change} Set it back to resume that run, or give a new folder.")
             if not config.exp_manager.accept_changes:
                 raise UserError(f"{change} Set it back, give a new folder, or set exp_manager.accept_changes=true.")
@@ -80,9 +84,8 @@ class RunRecord:
             if self.inputs.get(name, value) == value:
                 continue
             change = f"{folder} holds a run that was started with something else for {names[name]}."
-            if (
-                name != "reward function"
-            ):  # a function that fails on some response has to be mended for the run to go on
+            # A function that fails on some response has to be mended for the run to go on.
+            if name != "reward function":
                 raise UserError(f"{change} Bring back the original to resume that run, or give a new folder.")
             if not accept_changes:
                 raise UserError(f"{change} Bring back the original, or set exp_manager.accept_changes=true.")

@@ -17,6 +17,7 @@ from aligner.files import remove, remove_leftovers, replacing, write_json
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+WHOLE_CHECKPOINTS = 2  # how many are kept, so that one is left if the newest is damaged
 _MANIFEST = "manifest.json"
 
 

@@ -51,7 +51,11 @@ def _metrics(a: Metrics, b: Metrics, tolerance: float) -> Iterator[str]:
     """Times differ by nature. So does a metric that only one run makes, such as a replay's missing validation."""
     for name in a:
         compared = name in b and not name.startswith("time/") and name != "buffer/skipped_share"
-        if compared and name != "buffer/generated" and (difference := _values(a[name], b[name], tolerance)):
+        if (
+            compared
+            and not name.startswith("buffer/generated")
+            and (difference := _values(a[name], b[name], tolerance))
+        ):
             yield f"metric {name}{difference}"
 
 

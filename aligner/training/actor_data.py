@@ -10,8 +10,9 @@ from aligner.algorithm.schedule import Plan
 from aligner.backends.model_files import ModelFiles
 from aligner.config.required import as_list
 from aligner.config.schema import ActorConfig
-from aligner.data.prompts import Prompt, PromptRules, load_prompts, prompts_digest
-from aligner.errors import UserError
+from aligner.data.content import Finder
+from aligner.data.prompts import Prompt, PromptRules, Prompts, held_out, load_prompts, prompts_digest, warn_of_held_out
+from aligner.errors import UserError, noting, refuse
 from aligner.rollouts.dumps import Dumps, read_rollouts
 
 log = logging.getLogger(__name__)
@@ -19,17 +20,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PromptData:
-    train: list[Prompt]
+    train: Prompts
     validation: list[Prompt]
     max_new_tokens: int
     rollouts: int  # in all the epochs
 
     @property
     def longest(self) -> int:
-        return max(len(prompt.tokens) for prompt in self.train) + self.max_new_tokens
+        return len(self.train.longest()[0].tokens) + self.max_new_tokens
+
+    def longest_beyond(self, limit: int) -> int:
+        """`longest` may miss the longest of a large file. This is above `limit` exactly if any rollout can be."""
+        over = next(self.train.over(limit - self.max_new_tokens), None)
+        return max(self.longest, len(over.tokens) + self.max_new_tokens if over else 0)
 
     def digests(self) -> dict[str, str]:
-        return {"train": prompts_digest(self.train)} | (
+        return {"train": self.train.digest()} | (
             {"validation": prompts_digest(self.validation)} if self.validation else {}
         )
 
@@ -41,6 +47,9 @@ class ReplayData:
     rollouts: int  # that the dumped run planned, so that the learning rates are the same
     longest: int
     digest: str
+
+    def longest_beyond(self, limit: int) -> int:
+        return self.longest
 
     def digests(self) -> dict[str, str]:
         return {"train": self.digest}
@@ -69,19 +78,37 @@ def read_prompts(config: ActorConfig, policy: ModelFiles) -> PromptData:
         raise UserError(
             "model.ppo.sampling_params.add_BOS=true, but the policy's tokenizer has no BOS token. Unset it."
         )
-    rules = PromptRules(policy.tokenizer, ppo.sampling_params.add_BOS, policy.context, max_new_tokens)
-    train, validation = load_prompts(as_list(files.train), rules), []
-    if config.trainer.ppo.val_check_interval and files.validation:
-        validation = load_prompts(as_list(files.validation), rules)[: ppo.num_val_samples]
-    elif config.trainer.ppo.val_check_interval:
-        log.warning("There is no validation, as model.data.data_prefix.validation names no file.")
-    for prompt in train + validation if policy.tokenizer.size > policy.embeddings else []:
-        if prompt.tokens.max() >= policy.embeddings:
-            raise UserError(
-                f"{prompt.record.place}: the policy has no embedding for token {prompt.tokens.max()}. Remove it."
-            )
+    data, tokenizer = config.model.data, policy.tokenizer
+    finder = Finder(data.prompt_key, data.apply_chat_template, tokenizer.template is not None)
+    rules = PromptRules(
+        tokenizer, ppo.sampling_params.add_BOS, policy.context, max_new_tokens, finder, policy.embeddings
+    )
+    problems: list[str] = []
+    validation: list[Prompt] = []
+    with noting(problems):
+        train = load_prompts(as_list(files.train), rules)
+    with noting(problems):
+        if config.trainer.ppo.val_check_interval and files.validation:
+            validation = load_prompts(as_list(files.validation), rules)[: ppo.num_val_samples]
+    refuse(problems)
+    if config.trainer.ppo.val_check_interval and not files.validation:
+        chosen = held_out(len(train), ppo.num_val_samples, config.model.seed)
+        warn_of_held_out(len(chosen), len(train), "prompts")
+        validation = train.take(chosen)
+        train.remove(chosen)
+    if tokenizer.template and data.apply_chat_template is None:
+        _warn_if_plain(train[0], policy)
     rollouts = config.trainer.ppo.max_epochs * len(train) * ppo.num_rollouts_per_prompt
     return PromptData(train, validation, max_new_tokens, rollouts)
+
+
+def _warn_if_plain(prompt: Prompt, policy: ModelFiles) -> None:
+    if prompt.messages is None and not any(token in prompt.text for token in policy.tokenizer.hf.get_added_vocab()):
+        log.warning(
+            "The policy has a chat template, and %s is plain text, which is used as it stands. Set "
+            "model.data.apply_chat_template to true to make it a user's turn, or to false to confirm.",
+            prompt.record.place,
+        )
 
 
 def dump_about(config: ActorConfig, policy: ModelFiles, plan: Plan) -> dict[str, object]:

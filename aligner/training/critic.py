@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from aligner.algorithm.schedule import Plan, global_batches, lr_factor, warn_if_cramped
 from aligner.backends.protocol import Row, undoable
 from aligner.checkpoint.run_record import TO_RESUME_CHANGED, RunRecord, settings_of
@@ -47,6 +49,13 @@ class CriticLearner:
         self._owner.check_session(turn)
         if self._spoilt or turn.steps_done != self._steps:
             raise OutOfStep(f"{OutOfStep.PREFIX}the critic has taken {self._steps} steps, not {turn.steps_done}")
+
+    def values_before_update(self, rows: list[Row]) -> list[np.ndarray]:
+        """The first pass that gives them serves the update too."""
+        outputs = self._backend.rehearse(rows[: self._config.model.global_batch_size])
+        if rest := [i for i in range(len(rows)) if i not in outputs]:
+            outputs |= zip(rest, self._backend.score([rows[i] for i in rest]), strict=True)
+        return self._scorer.read([outputs[i] for i in range(len(rows))])
 
     def train(self, rows: Sequence[ValueTargets | None], update: Update | None, content: str) -> UpdateResult:
         if update is None:
@@ -144,7 +153,7 @@ class CriticLearner:
         self._belong_to(run)
         state = {"optimizer_steps": self._optimizer_steps} if whole else {}
         with self._store.writing(self._steps, state, self._backend.checkpoint_bytes(whole)) as checkpoint:
-            self._backend.export(checkpoint.weights)
+            self._backend.save_weights(checkpoint.weights)
             if whole:
                 self._backend.save_optimizer(checkpoint.resume)
 

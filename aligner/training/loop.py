@@ -1,4 +1,4 @@
-"""The PPO loop. On-policy, buffered and replayed runs are all this one loop."""
+"""The PPO loop. On-policy, buffered, replayed and critic-free runs are all this one loop."""
 
 import time
 from collections.abc import Callable
@@ -17,10 +17,10 @@ from aligner.rollouts.record import Rollout
 from aligner.training.estimator import with_advantages
 from aligner.training.metrics import MetricsLog, summarize
 from aligner.training.policy import PolicyTrainer
-from aligner.training.remote_critic import RemoteCritic
+from aligner.training.remote_critic import Critic
 from aligner.training.saving import Saver
 from aligner.training.sources import Source
-from aligner.training.timing import Stopwatch
+from aligner.training.timing import Stopwatch, Tracer, with_rates
 from aligner.training.waiting import PauseRequest, in_background
 
 
@@ -30,7 +30,7 @@ class Loop:
     source: Source
     buffer: Buffer
     policy: PolicyTrainer
-    critic: RemoteCritic
+    critic: Critic
     validate: Callable[[int], Metrics] | None
     dumps: Dumps
     about: dict[str, Any]  # goes into every dump
@@ -39,24 +39,29 @@ class Loop:
     pause: PauseRequest
     deadline: float  # on the monotonic clock
     timed: Stopwatch
+    tracer: Tracer
     on_step: Callable[[Metrics, int], None]
     steps_done: int
     last_step: int
 
     def step(self) -> Metrics:
         """A pause can abandon a step until its dump is written. Nothing but the buffer changes before that."""
-        step = self.steps_done + 1
+        step, ppo = self.steps_done + 1, self.config.model.ppo
         self.source.refill(self.buffer, self.steps_done)
-        batch = self.buffer.oldest(self.config.model.ppo.num_rollout_samples)
+        batch = self.buffer.oldest(ppo.num_rollout_samples)
         values = in_background(self.critic.values, step, batch)
+        rehearsal = in_background(self.policy.rehearse, step, batch)
         batch, metrics = self.source.score(batch)
         with self.timed("wait_values"):
-            batch = with_advantages(batch, self.pause.result(values), self.config.trainer.ppo)
+            batch = with_advantages(
+                batch, self.pause.result(values), self.config.trainer.ppo, ppo.num_rollouts_per_prompt
+            )
         self.dumps.write(step, batch, self.about)
         self.policy.check_trainable(step, batch)
         critic_update = in_background(self.critic.train, step, batch)  # runs on the server while the actor trains
         try:
             with self.timed("train"):
+                rehearsal.result()
                 metrics |= self.policy.train(step, batch)
         except NonFinite as error:
             raise NonFinite(f"{error} Nothing is saved from that step; its batch is {self.dumps.path(step)}.") from None
@@ -73,9 +78,9 @@ class Loop:
             self._complete_last_row()
             while self.steps_done < self.last_step:
                 self.pause.check()
-                with self.timed("step"):
+                with self.tracer(self.steps_done + 1, self.last_step), self.timed("step"):
                     row = self.step()
-                self._record(row | self.timed.take())
+                self._record(with_rates(row | self.timed.take()))
                 if time.monotonic() >= self.deadline:
                     self.pause.make("the time limit")
         except Paused as reason:
@@ -115,12 +120,16 @@ class Loop:
         values, returns = (np.concatenate([getattr(r, name) for r in batch]) for name in ("values", "returns"))
         gaps = [np.abs(r.logprobs - r.sampler_logprobs) for r in batch if len(r.sampler_logprobs)]
         mismatch = {"rollout/sampler_gap": float(np.concatenate(gaps).mean())} if gaps else {}
+        fresh = [rollout for rollout in self.buffer.waiting if rollout.policy_version == self.steps_done]
         return (
             summarize("rollout", batch)
             | mismatch
+            | ({"critic/explained_variance": explained_variance(values, returns)} if len(values) else {})
             | {
-                "critic/explained_variance": explained_variance(values, returns),
-                "buffer/generated": sum(r.policy_version == self.steps_done for r in self.buffer.waiting),
+                "rollout/tokens": sum(len(rollout.tokens) for rollout in batch),
+                "rollout/response_tokens": sum(rollout.response_length for rollout in batch),
+                "buffer/generated": len(fresh),
+                "buffer/generated_tokens": sum(rollout.response_length for rollout in fresh),
                 "buffer/staleness": self.steps_done - min(rollout.policy_version for rollout in batch),
                 "buffer/skipped_share": 1 - self.buffer.refills / (self.steps_done + 1),
             }

@@ -1,6 +1,7 @@
 """A run's metrics: metrics.jsonl, and TensorBoard curves that always say the same."""
 
 import json
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,17 +13,23 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from aligner.files import append, remove, replacing
+from aligner.rollouts.diagnosis import Diagnosis
 from aligner.rollouts.metrics_file import Metrics, read_metrics
 from aligner.rollouts.record import Rollout
+
+log = logging.getLogger(__name__)
 
 
 def summarize(prefix: str, rollouts: Sequence[Rollout]) -> Metrics:
     rewards = np.array([rollout.reward for rollout in rollouts], np.float64)
+    lengths = np.array([rollout.response_length for rollout in rollouts], np.float64)
+    slope = ((lengths - lengths.mean()) * rewards).mean() / lengths.var() if lengths.var() else 0.0
     return {
+        f"{prefix}/reward_per_token": float(slope),
         f"{prefix}/reward": float(rewards.mean()),
         f"{prefix}/reward_std": float(rewards.std()),
         f"{prefix}/kl": fmean(rollout.kl for rollout in rollouts),
-        f"{prefix}/length": fmean(rollout.response_length for rollout in rollouts),
+        f"{prefix}/length": float(lengths.mean()),
         f"{prefix}/finished": fmean(rollout.finished for rollout in rollouts),
     }
 
@@ -32,10 +39,14 @@ class MetricsLog:
         self._path, self._curves = folder / "metrics.jsonl", folder / "tensorboard"
         self._events = self._curves
         self.rows = read_metrics(folder)
+        self._diagnosis = Diagnosis()
 
     def rewind(self, step: int) -> None:
         """Keep the rows up to `step`. Call it before the first `add`."""
         self.rows = [row for row in self.rows if row["step"] <= step]
+        self._diagnosis = Diagnosis()
+        for row in self.rows:
+            self._diagnosis.add(row)
         with replacing(self._path) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         remove(self._curves)
@@ -47,6 +58,8 @@ class MetricsLog:
             file.write(json.dumps(row).encode() + b"\n")
         self._write_events([_event(row)])
         self.rows.append(row)
+        for message in self._diagnosis.add(row):
+            log.warning("%s", message)
 
     def _write_events(self, events: list[Event]) -> None:
         with append(self._events) as file:

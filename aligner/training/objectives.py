@@ -1,4 +1,4 @@
-"""The two losses, as a back end takes them: each pass adds its rows' share of the global batch's mean."""
+"""The losses, as a back end takes them: each pass adds its rows' share of the global batch's mean."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aligner.algorithm.losses import policy_loss, value_loss
+from aligner.algorithm.losses import policy_loss, ranking_loss, regression_loss, value_loss
 from aligner.algorithm.readout import Readout
 
 
@@ -41,3 +41,21 @@ class ValueLoss:
         old, returns, mask = (_joined(arrays, rows, outputs) for arrays in (self.old_values, self.returns, self.masks))
         losses = value_loss(self.readout(outputs)[:, 0], old, returns, self.clip) * mask
         return losses.sum() / sum(int(np.count_nonzero(row)) for row in self.masks)
+
+
+@dataclass(frozen=True)
+class RankingLoss:
+    pairs: int
+
+    def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
+        """A pass holds whole pairs, the chosen text first."""
+        return ranking_loss(outputs[0::2], outputs[1::2]).sum() / self.pairs
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionLoss:
+    labels: np.ndarray  # [rows, attributes], NaN where one is missing
+
+    def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
+        losses = regression_loss(outputs, outputs.new_tensor(self.labels[list(rows)]))
+        return losses.sum() / int(np.count_nonzero(~np.isnan(self.labels)))

@@ -49,6 +49,12 @@ class PolicyTrainer:
         if self.counters.idle_steps:
             log.warning("Step %d has no trainable token: %s", step, cause)
 
+    def rehearse(self, step: int, rollouts: Sequence[Rollout]) -> None:
+        """The update's first pass needs no advantages, so it can run while the rollouts are being scored."""
+        rows = [policy_row(r) for r in rollouts[: self._model.global_batch_size] if self._trainable(r)]
+        if rows and step > self._ppo.critic_warmup_steps:
+            self.backend.rehearse(rows)
+
     def train(self, step: int, rollouts: Sequence[Rollout]) -> Metrics:
         if step <= self._ppo.critic_warmup_steps:
             return {}

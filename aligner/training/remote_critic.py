@@ -17,7 +17,17 @@ from aligner.errors import RequestRefused, ServerError, UserError
 from aligner.rollouts.dumps import Dumps
 from aligner.rollouts.record import Rollout
 from aligner.serving.critic_commands import Command, Update
-from aligner.serving.protocol import HEARTBEAT_SECONDS, Options, OutOfStep, Tensors, Turn, text_column, token_inputs
+from aligner.serving.protocol import (
+    HEARTBEAT_SECONDS,
+    ModelDescription,
+    Options,
+    OutOfStep,
+    Tensors,
+    Turn,
+    text_column,
+    token_inputs,
+)
+from aligner.training.actor_data import PromptData, ReplayData
 from aligner.training.remote import Remote, reads_ids_of
 from aligner.training.waiting import PauseRequest, in_background
 
@@ -26,24 +36,47 @@ T = TypeVar("T")
 _MOST_RECOVERIES = 20  # within one call
 
 
-def check_critic(remote: Remote, policy: ModelFiles, rows: int, longest: int) -> None:
-    """Refuse a critic that cannot take steps of `rows` rollouts of up to `longest` tokens."""
-    model, server = remote.description.model, remote.connection
-    if model is None or not reads_ids_of(model, policy):
-        raise UserError(
-            f"The tokenizer of {server} has another vocabulary than the policy's, so it cannot value the policy's "
-            "tokens. Start the critic from the policy, or from a reward model with the policy's tokenizer."
-        )
-    if longest > model.context:
-        raise UserError(
-            f"The longest prompt and its response take {longest} tokens, and the limit of {server} is {model.context}. "
-            f"Set the actor's model.encoder_seq_length={model.context} so that such prompts are skipped."
-        )
+def check_critic(remote: Remote, policy: ModelFiles, rows: int, data: PromptData | ReplayData) -> None:
+    """Refuse a critic that cannot take steps of `rows` rollouts from `data`."""
+    server, longest = remote.connection, data.longest
+    check_critic_model(remote.description.model, str(server), policy, data)
     if rows > remote.rows_per_request(max(longest, remote.config.pad_to_length or 0)):
         raise UserError(
             f"A step of {rows} rollouts is too large a request for {server}. "
             "Raise its trainer.ppo.max_request_rows and max_request_tokens."
         )
+
+
+def check_critic_model(
+    model: ModelDescription | None, server: str, policy: ModelFiles, data: PromptData | ReplayData | None
+) -> None:
+    if model is None or not reads_ids_of(model, policy):
+        raise UserError(
+            f"The tokenizer of {server} has another vocabulary than the policy's, so it cannot value the policy's "
+            "tokens. Start the critic from the policy, or from a reward model with the policy's tokenizer."
+        )
+    if data and (longest := data.longest_beyond(model.context)) > model.context:
+        raise UserError(
+            f"The longest prompt and its response take {longest} tokens, and the limit of {server} is {model.context}. "
+            f"Set the actor's model.encoder_seq_length={model.context} so that such prompts are skipped."
+        )
+
+
+class NoCritic:
+    """Takes the critic's place under an estimator that needs none."""
+
+    @contextmanager
+    def attached(self, steps_done: int, pause: PauseRequest) -> Iterator[None]:
+        yield
+
+    def values(self, step: int, rollouts: Sequence[Rollout]) -> list[np.ndarray]:
+        return []
+
+    def train(self, step: int, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        return {}
+
+    def order(self, action: Any, steps_done: int, whole: Sequence[int] = (), weights: Sequence[int] = ()) -> None:
+        pass
 
 
 class RemoteCritic:
@@ -70,6 +103,7 @@ class RemoteCritic:
     def values(self, step: int, rollouts: Sequence[Rollout]) -> list[np.ndarray]:
         """For step `step`: value i of a rollout is read at the token before its response token i."""
         inputs = token_inputs([rollout.tokens[:-1] for rollout in rollouts], self._remote.config.pad_to_length)
+        inputs["prompt_lengths"] = np.array([[rollout.prompt_length] for rollout in rollouts], np.int64)
         options = Options(exclusive=True, outputs="values", turn=self._turn(step - 1))
         table = self._after(step - 1, lambda: self._remote.score(inputs, options))["values"]
         return [row[r.prompt_length - 1 : len(r.tokens) - 1] for row, r in zip(table, rollouts, strict=True)]
@@ -138,6 +172,9 @@ class RemoteCritic:
     def _command(self, action: Any, steps_done: int, whole: Sequence[int] = (), weights: Sequence[int] = ()) -> Tensors:
         command = Command(action, self._turn(steps_done), list(whole), list(weights))
         return {"dummy_var": np.zeros(1, np.int64), "command": _json(command)}
+
+
+Critic = RemoteCritic | NoCritic
 
 
 def _json(message: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from aligner.data.vocabulary import digest
 from aligner.errors import UserError
 from aligner.rollouts.record import Rollout
 from aligner.serving.client import checked_rewards
-from aligner.serving.protocol import Options, Tensors, text_column, token_inputs
+from aligner.serving.protocol import ModelDescription, Options, Tensors, text_column, token_inputs
 from aligner.training.remote import Remote, reads_ids_of
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,29 @@ class Scores:
     truncated: int
 
 
+def form_for(model: ModelDescription | None, policy: ModelFiles, chat: bool) -> str:
+    """What a reward model is sent for a prompt that is plain text, or a conversation."""
+    same_ids = model is not None and model.is_decoder and not model.retokenizes and reads_ids_of(model, policy)
+    if model and same_ids and (not chat or model.template in (None, digest(policy.tokenizer.template))):
+        return "tokens"
+    return "messages" if chat else "text"
+
+
+def model_inputs(form: str, samples: Sequence[tuple[Prompt, str, np.ndarray]], width: int | None) -> Tensors:
+    """`samples` are prompts with a response, as text and as all the ids."""
+    if form == "tokens":
+        return token_inputs([tokens for _, _, tokens in samples], width)
+    if form == "messages":
+        chats = ([*(p.messages or []), {"role": "assistant", "content": response}] for p, response, _ in samples)
+        return {"messages": text_column([json.dumps(chat) for chat in chats])}
+    prompts, responses = [prompt.text for prompt, _, _ in samples], [response for _, response, _ in samples]
+    return {"prompts": text_column(prompts), "responses": text_column(responses)}
+
+
 class RemoteReward:
     def __init__(self, remote: Remote, policy: ModelFiles, exclusive: bool) -> None:
         self._remote, self._model, self._exclusive = remote, remote.description.model, exclusive
-        width, model, template = remote.description.reward_width, self._model, policy.tokenizer.template
+        width = remote.description.reward_width
         if width == 0:
             raise UserError(
                 f"remote_critic_rm.combine_rm_and_critic_server=true, but {remote.connection} gives no rewards. "
@@ -40,8 +59,7 @@ class RemoteReward:
                 f"PPO needs one reward, and {remote.connection} gives {width} attributes. Give that server a weight "
                 "for each, such as model.regression.attribute_weights=[0,1] for the second of two labels."
             )
-        self._same_ids = model is not None and model.is_decoder and reads_ids_of(model, policy)
-        self._same_template = model is None or model.template in (None, digest(template))
+        self._forms = {chat: form_for(self._model, policy, chat) for chat in (False, True)}
         self._warned = False
 
     def check_lengths(self, prompts: Sequence[Prompt], max_new_tokens: int) -> None:
@@ -90,27 +108,18 @@ class RemoteReward:
         return Scores(rewards.tolist(), truncated)
 
     def _form(self, prompt: Prompt) -> str:
-        if self._same_ids and (prompt.messages is None or self._same_template):
-            return "tokens"
-        return "text" if prompt.messages is None else "messages"
+        return self._forms[prompt.messages is not None]
 
     def _ask(
         self, form: str, samples: Sequence[tuple[Prompt, str, np.ndarray]], options: Options
     ) -> list[tuple[int, Tensors]]:
-        """Each request's row count and reply. `samples` are prompts with a response, as text and as all the ids."""
+        """Each request's row count and reply."""
         if not samples:
             return []
-        inputs: Tensors = {}
-        if form == "tokens":
-            inputs = token_inputs([tokens for _, _, tokens in samples], self._remote.config.pad_to_length)
-        elif form == "messages":
-            chats = ([*(p.messages or []), {"role": "assistant", "content": response}] for p, response, _ in samples)
-            inputs["messages"] = text_column([json.dumps(chat) for chat in chats])
-        if form == "text" or self._remote.description.has_function:
-            inputs["prompts"] = text_column([prompt.text for prompt, _, _ in samples])
-            inputs["responses"] = text_column([response for _, response, _ in samples])
+        inputs = model_inputs(form, samples, self._remote.config.pad_to_length)
         if self._remote.description.has_function:
-            inputs["rows"] = text_column([json.dumps(prompt.record.fields) for prompt, _, _ in samples])
+            inputs |= model_inputs("text", samples, None)
+            inputs["rows"] = text_column([prompt.record.source for prompt, _, _ in samples])
         sizes = (max(map(len, array.flat)) if array.dtype == object else array.shape[1] for array in inputs.values())
         size = self._remote.rows_per_request(max(256, *sizes))
         parts = [{name: array[i : i + size] for name, array in inputs.items()} for i in range(0, len(samples), size)]

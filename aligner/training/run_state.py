@@ -1,4 +1,4 @@
-"""What the actor's folder already holds, and whether this launch may carry it on."""
+"""What a trainer's folder already holds, and whether this launch may carry it on."""
 
 import logging
 import uuid
@@ -8,7 +8,8 @@ from pathlib import Path
 from aligner.checkpoint.run_record import RunRecord, open_run, settings_of
 from aligner.checkpoint.store import CheckpointStore
 from aligner.config.load import to_yaml
-from aligner.config.schema import ActorConfig
+from aligner.config.schema import ActorConfig, RewardTrainingConfig
+from aligner.data.tokenizer import Tokenizer
 from aligner.errors import UserError
 from aligner.files import remove_leftovers, replacing
 from aligner.rollouts.dumps import Dumps
@@ -17,9 +18,9 @@ from aligner.training.metrics import MetricsLog
 log = logging.getLogger(__name__)
 _INPUT_NAMES = {
     "backend": "the back end (model.backend), whose checkpoints the other cannot read",
-    "reference": "the reference model (pretrained_checkpoint.restore_from_path)",
-    "train": "the prompts (model.data.data_prefix.train, or the keys that tokenize and limit them) or replay_from",
-    "validation": "the validation prompts (model.data.data_prefix.validation, model.ppo.num_val_samples)",
+    "reference": "the reference model, or the first weights (pretrained_checkpoint.restore_from_path)",
+    "train": "the prompts or samples (model.data.data_prefix.train, or the keys that read them) or replay_from",
+    "validation": "the validation data (model.data.data_prefix.validation, or the key that limits it)",
 } | {
     f"{role} {part}": f"the {role} server's {part}"
     for role in ("reward", "critic")
@@ -30,7 +31,7 @@ _INPUT_NAMES = {
 class RunState:
     """Nothing on disk changes until `begin`, so a launch that is refused loses nothing."""
 
-    def __init__(self, config: ActorConfig) -> None:
+    def __init__(self, config: ActorConfig | RewardTrainingConfig) -> None:
         self._config, self.folder = config, Path(config.exp_manager.explicit_log_dir)
         self._store = CheckpointStore(self.folder)
         self.dumps, self.validation_dumps = Dumps(self.folder / "rollouts"), Dumps(self.folder / "validation")
@@ -54,6 +55,7 @@ class RunState:
         """Whether there is nothing left to do. Refuses an end that would overwrite steps that were taken."""
         finished = self.record.finished_step
         if finished is not None and last_step <= finished and (self.folder / "model").is_dir():
+            log.warning("%s holds a finished run, so nothing was done. Extend it, or give a new folder.", self.folder)
             return True
         if finished is not None and self.steps_done < finished and not self._damaged:
             raise UserError(
@@ -62,7 +64,7 @@ class RunState:
             )
         if last_step < self.steps_done:
             raise UserError(
-                f"{self.folder} holds a run at step {self.steps_done}, and trainer.ppo.max_steps and max_epochs end it "
+                f"{self.folder} holds a run at step {self.steps_done}, and max_steps and max_epochs end it "
                 f"at {last_step}. Raise them, or take an earlier model with `aligner export`."
             )
         return False
@@ -81,6 +83,12 @@ class RunState:
             dumps.keep(0, self.steps_done)
             remove_leftovers(dumps.folder)
         remove_leftovers(self.folder)
+
+    def keep_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """For the report, which shows tokens without the model or transformers."""
+        if core := getattr(tokenizer.hf, "backend_tokenizer", None):
+            with replacing(self.folder / "tokenizer.json") as draft:
+                draft.write_text(core.to_str())
 
     def finish(self, step: int) -> None:
         replace(self.record, finished_step=step).write(self.folder)

@@ -4,17 +4,16 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from aligner.checkpoint.store import Checkpoint, CheckpointStore
+from aligner.checkpoint.store import WHOLE_CHECKPOINTS, Checkpoint, CheckpointStore
 from aligner.config.schema import ActorConfig, seconds_of
 from aligner.files import replacing
 from aligner.rollouts.buffer import Buffer
 from aligner.rollouts.dumps import Dumps, read_rollouts, write_rollouts
 from aligner.rollouts.metrics_file import Metrics, best_steps
 from aligner.training.policy import PolicyCounters, PolicyTrainer
-from aligner.training.remote_critic import RemoteCritic
+from aligner.training.remote_critic import Critic
 from aligner.training.waiting import in_background
 
-_WHOLE_CHECKPOINTS = 2  # so that one is left if the newest is damaged
 _BUFFER_FILE = "buffer.parquet"
 
 
@@ -24,7 +23,7 @@ def restore(checkpoint: Checkpoint) -> tuple[Buffer, PolicyCounters]:
 
 
 class Saver:
-    def __init__(self, config: ActorConfig, policy: PolicyTrainer, critic: RemoteCritic, dumps: list[Dumps]) -> None:
+    def __init__(self, config: ActorConfig, policy: PolicyTrainer, critic: Critic, dumps: list[Dumps]) -> None:
         self._manager, self._interval = config.exp_manager, config.trainer.ppo.save_interval
         self._folder = Path(self._manager.explicit_log_dir)
         self._policy, self._critic, self._dumps = policy, critic, dumps
@@ -45,10 +44,10 @@ class Saver:
             return False
         if step not in self._store.resumable_steps():
             self._write(step, buffer)
-        whole, best = self._store.resumable_steps()[-_WHOLE_CHECKPOINTS:], self._best(rows, also=step)
+        whole, best = self._store.resumable_steps()[-WHOLE_CHECKPOINTS:], self._best(rows, also=step)
         self._store.prune(whole, best)
         self._critic.order("prune", step, whole, best)
-        if self._manager.keep_dumps is not None and len(whole) == _WHOLE_CHECKPOINTS:
+        if self._manager.keep_dumps is not None and len(whole) == WHOLE_CHECKPOINTS:
             for dumps in self._dumps:  # a critic is brought forward from a checkpoint by the dumps after it
                 dumps.keep(min(whole[0], step - self._manager.keep_dumps) + 1, step)
         return True
@@ -67,7 +66,7 @@ class Saver:
             state = {"buffer": counters, "policy": asdict(self._policy.counters)}
         with self._store.writing(step, state, backend.checkpoint_bytes(bool(state))) as checkpoint:
             critic_done = in_background(self._critic.order, "save" if state else "save_weights", step)
-            backend.export(checkpoint.weights)
+            backend.save_weights(checkpoint.weights)
             if buffer is not None:
                 backend.save_optimizer(checkpoint.resume)
                 write_rollouts(checkpoint.resume / _BUFFER_FILE, buffer.waiting, {})

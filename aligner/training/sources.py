@@ -1,16 +1,16 @@
 """Where a step's rollouts come from: the policy, or the dumps of an earlier run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from aligner.backends.protocol import Backend
+from aligner.backends.protocol import Backend, Row
 from aligner.config.schema import ActorModel
 from aligner.data.order import PromptOrder
-from aligner.data.prompts import Prompt
+from aligner.data.prompts import Prompt, Prompts
 from aligner.data.tokenizer import Tokenizer
 from aligner.generation.protocol import Engine, Request
 from aligner.rollouts.buffer import Buffer
@@ -41,7 +41,7 @@ class Collector:
 
     engine: Engine
     recompute_with: Backend | None  # the trainer, where its log-probs would not be the generator's
-    reference: Backend
+    reference: Callable[[Sequence[Row]], list[np.ndarray]]
     reward: RemoteReward
     tokenizer: Tokenizer
     pause: PauseRequest
@@ -75,7 +75,7 @@ class Collector:
         """Also returns how many were cut for the reward model, which works while the reference does."""
         pending = in_background(self.reward.score, rollouts, prompts)
         with self.timed("reference"):
-            reference = self.reference.score([policy_row(rollout) for rollout in rollouts])
+            reference = self.reference([policy_row(rollout) for rollout in rollouts])
         with self.timed("wait_reward"):
             scores = self.pause.result(pending)
         scored = zip(rollouts, scores.rewards, reference, strict=True)
@@ -89,7 +89,7 @@ class Collector:
 
 
 class GeneratedSource:
-    def __init__(self, collector: Collector, prompts: Sequence[Prompt], model: ActorModel, total: int) -> None:
+    def __init__(self, collector: Collector, prompts: Prompts, model: ActorModel, total: int) -> None:
         self._collector, self._prompts, self._model, self._total = collector, prompts, model, total
         self._order = PromptOrder(len(prompts), model.ppo.num_rollouts_per_prompt, model.seed)
 
@@ -100,16 +100,16 @@ class GeneratedSource:
         ppo = self._model.ppo
         ids = range(buffer.generated, min(buffer.generated + ppo.buffer.generate_samples, self._total))
         if ids and not buffer.holds(ppo.num_rollout_samples):
-            prompts, key = {i: self._prompt(i) for i in ids}, (self._model.seed, _TRAINING)
+            prompts, key = dict(zip(ids, self._prompts_of(ids), strict=True)), (self._model.seed, _TRAINING)
             with self._collector.timed("generate"):
                 buffer.add(self._collector.generate(prompts, key, steps_done, ppo.rollout_micro_batch_size))
 
     def score(self, rollouts: Sequence[Rollout]) -> tuple[list[Rollout], Metrics]:
-        scored, truncated = self._collector.score(rollouts, [self._prompt(rollout.id) for rollout in rollouts])
+        scored, truncated = self._collector.score(rollouts, self._prompts_of([rollout.id for rollout in rollouts]))
         return scored, {"rollout/reward_truncated": truncated}
 
-    def _prompt(self, rollout_id: int) -> Prompt:
-        return self._prompts[self._order[rollout_id]]
+    def _prompts_of(self, ids: Sequence[int]) -> list[Prompt]:
+        return self._prompts.take([self._order[i] for i in ids])
 
 
 @dataclass(frozen=True)

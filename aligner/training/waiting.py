@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from aligner.errors import Paused
+from aligner.signals import on_stop
 
 T = TypeVar("T")
 
@@ -33,8 +34,7 @@ class PauseRequest:
 
     def arm(self) -> None:
         """From now on SIGTERM and Ctrl-C ask for a pause. Before, there is nothing to save and they end the process."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
+        on_stop(self._on_signal)
 
     def make(self, reason: str) -> None:
         self.reason = self.reason or reason

@@ -13,6 +13,10 @@ from aligner.training.sources import GeneratedSource
 from aligner.training.timing import Stopwatch
 
 
+class Numbers(list):
+    take = list
+
+
 class CountingCollector:
     def __init__(self):
         self.entries, self.timed = 0, Stopwatch()
@@ -25,7 +29,7 @@ class CountingCollector:
 def source(batch, bulk, total, staleness="null"):
     sizes = f"model.ppo={{num_rollout_samples:{batch},buffer:{{generate_samples:{bulk},max_staleness:{staleness}}}}}"
     collector = CountingCollector()
-    return GeneratedSource(collector, list(range(10)), load_config(ActorConfig, [sizes]).model, total), collector
+    return GeneratedSource(collector, Numbers(range(10)), load_config(ActorConfig, [sizes]).model, total), collector
 
 
 @pytest.mark.parametrize(("waiting", "entries"), [(4, 0), (3, 1)])

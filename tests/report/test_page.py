@@ -1,0 +1,108 @@
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
+
+from aligner.cli import main
+from aligner.rollouts.diagnosis import Diagnosis
+from aligner.rollouts.dumps import Dumps
+from aligner.training.metrics import MetricsLog
+from tests.support import runs
+
+MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{ 7*7 }} &amp;"
+
+
+def healthy(step):
+    return {
+        "step": step,
+        "rollout/reward": step / 30,
+        "rollout/reward_std": 0.5,
+        "rollout/reward_per_token": 0.001,
+        "rollout/length": 40 + step,
+        "rollout/kl": step / 3,
+        "rollout/finished": 0.9,
+        "actor/entropy": 2 - step / 60,
+        "critic/explained_variance": step / 60,
+    }
+
+
+FAILURES = {
+    "with length alone": lambda step: {"rollout/reward_per_token": 1 / 30},
+    "KL is running away": lambda step: {"rollout/kl": 1.15**step},
+    "entropy has collapsed": lambda step: {"actor/entropy": 2 * 0.85**step},
+    "critic explains nothing": lambda step: {"critic/explained_variance": 0.01},
+    "Most responses are cut off": lambda step: {"rollout/finished": 0.2},
+}
+
+
+@pytest.mark.parametrize("failure", [None, *FAILURES])
+def test_each_failure_is_told_once_and_alone_and_live(tmp_path, caplog, failure):
+    diagnosis, log = Diagnosis(), MetricsLog(tmp_path)
+    log.rewind(-1)
+    for row in (healthy(step) | FAILURES.get(failure, lambda step: {})(step) for step in range(1, 31)):
+        diagnosis.add(row)
+        log.add(row)
+    for messages in (caplog.messages, [finding.message for finding in diagnosis.findings.values()]):
+        assert [failure in message for message in messages] == ([True] if failure else [])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", *(["no-sandbox"] if os.geteuid() == 0 else [])]:
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+def test_the_page_overlays_runs_and_keeps_model_text_as_text(unbroken, browser, tmp_path):
+    other = shutil.copytree(unbroken / "actor", tmp_path / "<b>other")
+    for dumps in (Dumps(other / "rollouts"), Dumps(other / "validation")):
+        dumps.write(6, [replace(rollout, prompt=MARKUP, response=MARKUP) for rollout in dumps.read(6)], {})
+    rows = (healthy(step) | {"rollout/finished": 0} for step in range(1, 7))
+    (other / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 7, "ro')
+    assert main(["report", str(unbroken), str(other), "-o", str(tmp_path / "page.html")]) == 0
+    browser.get((tmp_path / "page.html").as_uri())
+
+    def texts(selector):
+        return [found.get_property("textContent") for found in browser.find_elements(By.CSS_SELECTOR, selector)]
+
+    assert len(texts("figure")) == 6 and len(texts("figure:first-child polyline")) == 2
+    assert "<b>other From step 3. Most responses are cut off" in texts(".finding")[-1]
+    assert "Generate" in texts("#time")[0] and MARKUP in texts("#before-and-after .text")
+
+    Select(browser.find_element(By.ID, "step")).select_by_visible_text("5")
+    best = max(runs.dump(unbroken / "actor", 5), key=lambda row: row["reward"])
+    tokens = texts("article:first-child .token")
+    assert len(tokens) == len(best["advantages"]) and "".join(tokens).removesuffix("</s>").endswith(
+        best["response"][-1:]
+    )
+    first = "article:first-child .token"
+    assert f"advantage {round(best['advantages'][0], 3)}," in browser.find_element(
+        By.CSS_SELECTOR, first
+    ).get_attribute("title")
+    colours = browser.find_element(By.ID, "rollouts").get_attribute("innerHTML")
+    Select(browser.find_element(By.ID, "colour")).select_by_value("kl")
+    assert browser.find_element(By.ID, "rollouts").get_attribute("innerHTML") != colours
+    Select(browser.find_element(By.ID, "run")).select_by_index(1)
+    assert set(texts("article .prompt")) == {MARKUP} and not texts("img") and browser.title != "ran"
+    assert (
+        browser.get_log("browser") == []
+        and browser.execute_script("return performance.getEntriesByType('resource')") == []
+    )
+
+
+def test_a_run_that_has_taken_no_step_has_a_report(unbroken, tmp_path):
+    shutil.copy(unbroken / "actor/run.json", tmp_path)
+    (tmp_path / "metrics.jsonl").touch()
+    assert main(["report", str(tmp_path)]) == 0 and "No step has been taken" in (tmp_path / "report.html").read_text()
