@@ -13,12 +13,14 @@ from typing import Any
 from aligner.errors import AlignerError, Paused, printable
 from aligner.launch.terminal import report
 
-# Each command's help, its file in examples/conf, and its role.
+# Each command's help, its class in the schema, and its role.
 _CONFIGURED = {
-    "run": ("start the reward server, the critic and the actor on this machine", "ppo", None),
-    "serve-reward": ("serve a reward model or a reward function", "inference_rm", "reward"),
-    "serve-critic": ("serve and train a critic", "gpt_ppo_critic", "critic"),
-    "train-actor": ("train a policy against those two servers", "gpt_ppo_actor", "actor"),
+    "run": ("start the reward server, the critic and the actor on this machine", "RunConfig", None),
+    "check": ("find a run's problems, and estimate its memory and disk, with no weights loaded", "RunConfig", None),
+    "serve-reward": ("serve a reward model or a reward function", "RewardConfig", "reward"),
+    "serve-critic": ("serve and train a critic", "CriticConfig", "critic"),
+    "train-actor": ("train a policy against those two servers", "ActorConfig", "actor"),
+    "train-reward": ("train a reward model on pairs or labelled texts", "RewardTrainingConfig", "rm"),
 }
 
 
@@ -58,6 +60,17 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
         command.add_argument("--resolved", type=Path, help=argparse.SUPPRESS)
         command.set_defaults(action=_configured, usage=command.format_help)
+    commands.choices["run"].add_argument(
+        "--role", choices=["reward", "critic", "actor"], help="start only this role, as a job script does"
+    )
+    commands.choices["check"].add_argument(
+        "--cluster", action="store_true", help="the roles will have GPU nodes of their own, not this machine"
+    )
+
+    page = commands.add_parser("report", help="write an HTML report on a run, or on several overlaid")
+    page.add_argument("runs", metavar="RUN", nargs="+")
+    page.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: report.html in the first RUN")
+    page.set_defaults(action=_report)
 
     rollouts = commands.add_parser("rollouts", help="show the best, worst or chosen samples of a step")
     rollouts.add_argument("run", metavar="RUN")
@@ -78,6 +91,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("target", metavar="DIR", type=Path)
     export.add_argument("--step", default="best", help="best (by val/reward; the default), last, or a number")
     export.set_defaults(action=_export)
+
+    convert = commands.add_parser("convert", help="turn a .nemo policy or reward model into a Hugging Face folder")
+    convert.add_argument("archive", metavar="FILE.nemo", type=Path)
+    convert.add_argument("target", metavar="DIR", type=Path)
+    convert.add_argument("--tokenizer", metavar="NAME", help="a folder, a Hub name or a SentencePiece .model file")
+    convert.set_defaults(action=_convert)
     return parser
 
 
@@ -97,14 +116,14 @@ def _tolerance(text: str) -> float:
 def _configured(arguments: argparse.Namespace) -> None:
     from aligner.config import load, schema
 
-    _, defaults, role = _CONFIGURED[arguments.command]
+    _, name, role = _CONFIGURED[arguments.command]
+    kind: Any = getattr(schema, name)
     if arguments.help:
         print(arguments.usage())
-        print((load.examples_dir() / "conf" / f"{defaults}.yaml").read_text())
+        print((load.examples_dir() / "conf" / f"{load.KINDS[kind][0]}.yaml").read_text())
         if role is None:
             print("# For the keys under each role, see --help of serve-reward, serve-critic and train-actor.")
         return
-    kind: Any = getattr(schema, f"{(role or 'run').title()}Config")
     if arguments.resolved:
         config = load.read_resolved(kind, arguments.resolved)
     else:
@@ -114,11 +133,44 @@ def _configured(arguments: argparse.Namespace) -> None:
     elif role:
         from aligner.launch import roles
 
-        roles.run_role(getattr(roles, role), config)
+        roles.run_role(role, config)
+    elif arguments.command == "check":
+        _quiet_libraries()
+        from aligner.launch.check import check
+
+        check(config, arguments.cluster)
+    elif arguments.role:
+        from aligner.launch.job import run_one_role
+
+        run_one_role(arguments.role, config)
     else:
         from aligner.launch.run import run
 
         run(config)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from aligner.report.page import write_page
+    from aligner.report.runs import actor_dir
+
+    target = arguments.output or Path(arguments.runs[0], "report.html")
+    write_page([actor_dir(run) for run in arguments.runs], target)
+    print(f"Wrote {printable(str(target))}")
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    _quiet_libraries()
+    from aligner.backends.nemo.convert import convert
+
+    kind = convert(arguments.archive, arguments.target, arguments.tokenizer)
+    print(f"Wrote a {kind} to {printable(str(arguments.target))}")
+
+
+def _quiet_libraries() -> None:
+    from aligner.launch.start_up import begin_start_up, quiet_libraries
+
+    begin_start_up()
+    quiet_libraries()
 
 
 def _rollouts(arguments: argparse.Namespace) -> None:
@@ -143,6 +195,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from aligner.checkpoint.export import export_step
     from aligner.report.runs import actor_dir
 
+    _quiet_libraries()
     step = export_step(actor_dir(arguments.run), arguments.target, arguments.step)
     print(f"Wrote the policy of step {step} to {arguments.target}")
 

@@ -13,12 +13,16 @@ from typing import Any
 import psutil
 
 from aligner.config.load import write_resolved
-from aligner.config.schema import RewardConfig
+from aligner.config.schema import RewardConfig, RoleConfig
 from aligner.errors import UserError
 from aligner.launch.events import EVENTS_VARIABLE, SUPERVISOR_VARIABLE, EventReader
-from aligner.launch.wiring import RoleConfig, with_key
+from aligner.launch.wiring import with_key
 
-_COMMANDS = {"reward": "serve-reward", "critic": "serve-critic", "actor": "train-actor"}
+_COMMANDS = {"reward": "serve-reward", "critic": "serve-critic", "actor": "train-actor", "rm": "train-reward"}
+
+
+def role_command(role: str, config_file: Path) -> list[str]:
+    return [sys.executable, "-P", "-m", "aligner", _COMMANDS[role], "--resolved", str(config_file)]
 
 
 class RoleProcess:
@@ -29,11 +33,11 @@ class RoleProcess:
         self._config_file, self._events = scratch / f"{role}.json", EventReader(scratch / f"{role}.events")
         self._process: subprocess.Popen[bytes] | None = None
         self._config = config
+        write_resolved(config, self._config_file)
 
     def start(self) -> None:
         self.last_words = {}
-        write_resolved(self._config, self._config_file)
-        command = [sys.executable, "-P", "-m", "aligner", _COMMANDS[self.role], "--resolved", str(self._config_file)]
+        command = role_command(self.role, self._config_file)
         environment = os.environ | {EVENTS_VARIABLE: str(self._events.path), SUPERVISOR_VARIABLE: str(os.getpid())}
         try:
             self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +53,7 @@ class RoleProcess:
         self.restarts += 1
         if not isinstance(self._config, RewardConfig):  # the run in its folder is now its own
             self._config = with_key(self._config, "exp_manager.resume_if_exists", True)
+            write_resolved(self._config, self._config_file)
         self.start()
 
     def exit_code(self) -> int | None:
@@ -57,9 +62,8 @@ class RoleProcess:
     def events(self) -> list[dict[str, Any]]:
         events = self._events.read()
         exits = [self.last_words, *(event for event in events if event["kind"] == "exit")]
-        self.last_words = min(
-            filter(None, exits), key=lambda event: event["retry"], default={}
-        )  # a cause, not its echo
+        # A cause, rather than its echo in another rank.
+        self.last_words = min(filter(None, exits), key=lambda event: event["retry"], default={})
         return events
 
     def signal(self, number: int) -> None:

@@ -1,34 +1,35 @@
 """A role's process, from the quick checks to its exit. torch is imported only once those have passed."""
 
-import ctypes
 import logging
 import os
-import signal
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from aligner.checkpoint.lock import locked
-from aligner.config.required import check_actor, check_critic, check_reward
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig
-from aligner.errors import Paused, UserError
+from aligner.config.required import quick_problems
+from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RewardTrainingConfig
+from aligner.errors import Paused, UserError, refuse
 from aligner.launch.events import SUPERVISOR_VARIABLE, WarningForwarder, emit
 from aligner.launch.exits import end_process
-from aligner.launch.ranks import follow, is_follower, leading
-from aligner.launch.start_up import begin_start_up
+from aligner.launch.gate import await_gate, open_gate, supervised_peers
+from aligner.launch.placement import LAUNCH_VARIABLE, as_launched, launched, node_address, publish
+from aligner.launch.ranks import follow, leading
+from aligner.launch.start_up import begin_start_up, quiet_libraries
+from aligner.launch.wiring import SERVERS, get_key, with_key
 from aligner.rollouts.metrics_file import Metrics
-from aligner.serving.ports import claim_port, warn_if_open
+from aligner.serving.ports import claim_port, free_port, local_address, warn_if_open
 from aligner.serving.protocol import TOKEN_VARIABLE, access_token
+from aligner.signals import die_with_parent, on_stop
 
 log = logging.getLogger(__name__)
+ADDRESS_FILE = "address.json"
 _LOG_DIR_KEY = "exp_manager.explicit_log_dir"
-_PR_SET_PDEATHSIG = 1
 
 
 def reward(config: RewardConfig) -> None:
-    check_reward(config)
-    token, serving, folder = access_token(TOKEN_VARIABLE), config.inference, Path(config.exp_manager.explicit_log_dir)
+    token, folder = access_token(TOKEN_VARIABLE), Path(config.exp_manager.explicit_log_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "triton.log").touch()
@@ -36,72 +37,92 @@ def reward(config: RewardConfig) -> None:
         raise UserError(
             f"{_LOG_DIR_KEY}={folder}: cannot write there ({error.strerror}). Give another folder."
         ) from None
-    with (
-        claim_port(serving.host, serving.port, "inference"),
-        leading("serve-reward", config) as ranks,
-    ):
-        warn_if_open(serving.host, "inference", token)
+    with _bound("reward", config, token) as config, leading("reward", config) as ranks:
         from aligner.launch.servers import serve_reward
 
+        await_gate()
         serve_reward(config, token, ranks)
 
 
 def critic(config: CriticConfig) -> None:
-    check_critic(config)
-    token, serving = access_token(TOKEN_VARIABLE), config.trainer.ppo
-    with (
-        claim_port(serving.host, serving.port, "trainer.ppo"),
-        locked(Path(config.exp_manager.explicit_log_dir), _LOG_DIR_KEY),
-        leading("serve-critic", config) as ranks,
-    ):
-        warn_if_open(serving.host, "trainer.ppo", token)
+    token = access_token(TOKEN_VARIABLE)
+    with _locked(config), _bound("critic", config, token) as config, leading("critic", config) as ranks:
         from aligner.launch.servers import serve_critic
 
+        await_gate()
         serve_critic(config, token, ranks)
 
 
 def actor(config: ActorConfig) -> None:
-    check_actor(config)
-    with locked(Path(config.exp_manager.explicit_log_dir), _LOG_DIR_KEY), leading("train-actor", config) as ranks:
+    with _locked(config), leading("actor", config) as ranks:
         from aligner.launch.actor import train_actor
         from aligner.training.waiting import PauseRequest
 
-        train_actor(config, _report_step, PauseRequest(), ranks)
+        train_actor(config, _report_step, PauseRequest(), ranks, supervised_peers(), open_gate)
 
 
-def run_role(role: Callable[[Any], None], config: Any) -> NoReturn:
-    _prepare_process(is_server=role is not actor)
+def rm(config: RewardTrainingConfig) -> None:
+    with _locked(config), leading("rm", config) as ranks:
+        from aligner.launch.reward_training import train_reward_model
+        from aligner.training.waiting import PauseRequest
+
+        train_reward_model(config, _report_step, PauseRequest(), ranks)
+
+
+def run_role(name: str, config: Any, lead: Callable[[Any], None] | None = None) -> NoReturn:
+    """Rank 0 calls `lead`, or the function of this module that has the role's name."""
+    _prepare_process(is_server=name in SERVERS)
     try:
-        (follow if is_follower() else role)(config)
+        config, place = as_launched(config), launched()
+        refuse(quick_problems(config))
+        if place and place.rank:
+            follow(config, place)
+        else:
+            (lead or {"reward": reward, "critic": critic, "actor": actor, "rm": rm}[name])(config)  # type: ignore[operator]
     except (Exception, KeyboardInterrupt) as error:
         end_process(error)
     end_process(None)
 
 
+def _locked(config: Any) -> Any:
+    return locked(Path(config.exp_manager.explicit_log_dir), _LOG_DIR_KEY)
+
+
+@contextmanager
+def _bound(role: str, config: Any, token: str | None) -> Iterator[Any]:
+    """The config with the host and port that the server now holds, which its folder tells everyone else."""
+    section = SERVERS[role].section
+    serving = get_key(config, section)
+    host = node_address() if serving.host == "auto" else serving.host
+    port = serving.port or free_port(host, set())
+    with claim_port(host, port, section):
+        warn_if_open(host, section, token)
+        reached_at = host if local_address(host) == host else node_address()
+        publish(
+            Path(config.exp_manager.explicit_log_dir, ADDRESS_FILE), reached_at, port, os.environ.get(LAUNCH_VARIABLE)
+        )
+        yield with_key(with_key(config, f"{section}.host", host), f"{section}.port", port)
+
+
 def _prepare_process(is_server: bool) -> None:
     if supervisor := os.environ.pop(SUPERVISOR_VARIABLE, None):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != int(supervisor):
             os._exit(1)
     begin_start_up()
     early = None if is_server else Paused("Stopped before training began. Run the same command to carry on.")
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: end_process(early))
+    on_stop(lambda *_: end_process(early))
     logging.getLogger("aligner").addHandler(WarningForwarder())
-    defaults = {
-        "TRANSFORMERS_VERBOSITY": "error",
-        "HF_HUB_VERBOSITY": "error",
-        "TOKENIZERS_PARALLELISM": "false",
-        # The roles share cores. With OpenMP's default an idle thread spins for so long that it slows the others.
-        "GOMP_SPINCOUNT": "20000",
-    }
-    if not sys.stderr.isatty():
-        defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
+    quiet_libraries()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # The roles share cores. With OpenMP's default an idle thread spins for so long that it slows the others.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 
 def _report_step(row: Metrics, last_step: int) -> None:
     emit("step", metrics=row, last_step=last_step)
-    shown = ("rollout/reward", "rollout/kl", "actor/loss", "critic/loss", "val/reward", "time/step")
-    log.info("step %d/%d: %s", row["step"], last_step, ", ".join(f"{k} {row[k]:.4g}" for k in shown if k in row))
+    shown = ("rollout/reward", "rollout/kl", "actor/loss", "critic/loss", "val/reward", "train/loss", "train/accuracy")
+    shown += ("val/loss", "val/accuracy", "val/longer_wins", "val/label_variance")  # type: ignore[assignment]
+    figures = ", ".join(f"{name} {row[name]:.4g}" for name in shown if name in row)
+    times = ", ".join(f"{name[5:]} {value:.3g}" for name, value in row.items() if name.startswith("time/"))
+    log.info("step %d/%d: %s (%s)", row["step"], last_step, figures, times)

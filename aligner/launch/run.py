@@ -1,43 +1,54 @@
 """`aligner run`: all the roles on this machine, supervised."""
 
-import os
 import signal
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from aligner.checkpoint.lock import locked
-from aligner.config.required import check_actor, check_critic, check_reward
+from aligner.config.required import quick_problems
 from aligner.config.schema import RunConfig
-from aligner.errors import AlignerError, Paused, UserError
+from aligner.errors import AlignerError, Paused, UserError, refuse
 from aligner.launch.display import Display
+from aligner.launch.placement import launched
 from aligner.launch.process import RoleProcess, stop_all
-from aligner.launch.wiring import wanted_roles, wire
-from aligner.report.samples import before_and_after
-from aligner.serving.protocol import REWARD_TOKEN_VARIABLE, TOKEN_VARIABLE, access_token
+from aligner.launch.wiring import use_own_token, wanted_roles, wire
+from aligner.signals import STOP_SIGNALS
 
-_CHECKS: dict[str, Any] = {"reward": check_reward, "critic": check_critic, "actor": check_actor}
 _STOP_SECONDS = 10.0
 
 
 def run(config: RunConfig) -> None:
     wanted = wanted_roles(config)
-    for role in _CHECKS:
-        if role in wanted:
-            _CHECKS[role](wanted[role], f"{role}.")
-    for variable in (TOKEN_VARIABLE, REWARD_TOKEN_VARIABLE):
-        access_token(variable)
-    if "reward" in wanted:  # this run's own reward server takes ALIGNER_TOKEN
-        os.environ.pop(REWARD_TOKEN_VARIABLE, None)
+    refuse([problem for role in sorted(wanted, reverse=True) for problem in quick_problems(wanted[role], f"{role}.")])
+    if launched() or any(role.trainer.num_nodes > 1 for role in wanted.values()):
+        raise UserError(
+            "aligner run starts its ranks itself, on one node. For more, see examples/scripts/slurm, or start each "
+            "role under a launcher."
+        )
+    use_own_token(wanted)
     display, actor_dir = Display(), Path(config.actor.exp_manager.explicit_log_dir)
     with locked(Path(config.run_dir), "run_dir"), tempfile.TemporaryDirectory(prefix="aligner-run-") as scratch:
         roles = {role: RoleProcess(role, role_config, Path(scratch)) for role, role_config in wire(wanted).items()}
         display.say(f"Starting {', '.join(sorted(roles))}. Their logs are {config.run_dir}/<role>/output.log")
         with display:
             Supervisor(roles, display, config.max_restarts).run()
+    from aligner.report.samples import before_and_after  # not before the roles are on their way
+
     display.say(before_and_after(actor_dir))
+    write_report(config)
     display.say(f"The trained policy is in {actor_dir / 'model'}", "bold")
+
+
+def write_report(config: RunConfig) -> None:
+    """The run is done and saved by now, so a report that cannot be written does not fail it."""
+    from aligner.report.page import write_page
+
+    try:
+        write_page([Path(config.actor.exp_manager.explicit_log_dir)], page := Path(config.run_dir, "report.html"))
+        Display().say(f"The report is {page}")
+    except AlignerError as error:
+        Display().warn(f"There is no report. {error}")
 
 
 class Supervisor:
@@ -49,7 +60,7 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns when the actor is done. However it ends, no process is left."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (*STOP_SIGNALS, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still works
                 signal.signal(number, lambda number, _: self._signals.append(number))
         patience = 0.0
@@ -96,7 +107,9 @@ class Supervisor:
         if self._pausing and role.role == "reward":
             return  # it may have had the same signal, and the save does not need it
         if code == UserError.exit_code:
-            raise UserError(f"{role.role}: {message or f'see {role.log}'}")
+            lines = (message or f"see {role.log}").split("\n")
+            named = tuple(f"{name}: " for name in self._roles)  # the actor checks every role
+            raise UserError("\n".join(line if line.startswith(named) else f"{role.role}: {line}" for line in lines))
         if code > 0 and not role.last_words.get("retry"):
             raise AlignerError(f"{role.role}: {message or f'exit code {code}.'} Its log is {role.log}")
         cause = (

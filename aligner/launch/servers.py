@@ -6,14 +6,14 @@ from pathlib import Path
 
 from aligner.algorithm.readout import Readout
 from aligner.backends.factory import create_backend
-from aligner.backends.model_files import ModelFiles, open_model
+from aligner.backends.model_files import ModelFiles
 from aligner.backends.ranks import Ranks
 from aligner.checkpoint.run_record import open_run, settings_of
 from aligner.config.layout import layout_of
-from aligner.config.required import MODEL_KEY
 from aligner.config.schema import CriticConfig, RewardConfig
-from aligner.errors import UserError
+from aligner.errors import refuse
 from aligner.files import remove_leftovers
+from aligner.launch.inspection import inspect_roles
 from aligner.launch.specs import critic_spec, reward_spec
 from aligner.launch.start_up import end_start_up
 from aligner.serving.critic import training_endpoints
@@ -27,17 +27,9 @@ from aligner.training.critic import CriticLearner
 
 def serve_reward(config: RewardConfig, token: str | None, ranks: Ranks) -> None:
     libpython_dir()
-    layout, serving, model = layout_of(config), config.inference, config.model
-    function, rewards = RewardFunction(config) if config.reward_function else None, None
-    if config.rm_model_file is not None:
-        files = open_model(config.rm_model_file, "rm_model_file", "reward", model.encoder_seq_length)
-        if function and Readout.of(model, files.attributes).width > 1:
-            raise UserError(
-                "reward_function cannot be added to several attributes. Set model.regression.attribute_weights."
-            )
-        rewards = _reward_scorer(config, files, ranks)
-    elif model.reward_standardization.enable or model.regression.attribute_weights:
-        raise UserError("model.reward_standardization and model.regression apply to rm_model_file, which is not set.")
+    layout, serving, files = layout_of(config), config.inference, _checked("reward", config).get("reward")
+    function = RewardFunction(config) if config.reward_function else None
+    rewards = _reward_scorer(config, files, ranks) if files else None
     scoring = Scoring(serving, rewards, function)
     statistics = Statistics(serving.model_name, scoring, serving.log_interval_seconds)
     server = Server("reward", serving, token, Path(config.exp_manager.explicit_log_dir), layout.data)
@@ -48,16 +40,14 @@ def serve_reward(config: RewardConfig, token: str | None, ranks: Ranks) -> None:
 
 def serve_critic(config: CriticConfig, token: str | None, ranks: Ranks) -> None:
     libpython_dir()
-    layout, serving, model = layout_of(config), config.trainer.ppo, config.model
-    folder, source = Path(config.exp_manager.explicit_log_dir), config.pretrained_checkpoint.restore_from_path
-    record = open_run(folder, config)
-    files = open_model(source, MODEL_KEY, "critic", model.encoder_seq_length)
-    readout, rewards = Readout.of(model, files.attributes), None
-    if serving.combine_rm_and_critic_server:
-        rewards = _reward_scorer(config, open_model(source, MODEL_KEY, "reward", files.context), ranks)
+    layout, serving, folder = layout_of(config), config.trainer.ppo, Path(config.exp_manager.explicit_log_dir)
+    record, models = open_run(folder, config), _checked("critic", config)
+    rewards = _reward_scorer(config, models["reward"], ranks) if "reward" in models else None
+    files = models["critic"]
+    readout = Readout.of(config.model, files.attributes, files.notes)
     values = Scorer(files, create_backend(critic_spec(config, files), ranks), readout)
     learner = CriticLearner(config, values, record.run if record else None)
-    scoring = Scoring(serving, rewards, values=values, check_turn=learner.check_turn)
+    scoring = Scoring(serving, rewards, values=values, student=learner)
     learner.inputs = scoring.description.identity | {"backend": layout.backend}
     if record:
         record.check_inputs(folder, learner.inputs, {part: f"the critic's {part}" for part in learner.inputs}, False)
@@ -72,6 +62,12 @@ def serve_critic(config: CriticConfig, token: str | None, ranks: Ranks) -> None:
     )
 
 
+def _checked(role: str, config: RewardConfig | CriticConfig) -> dict[str, ModelFiles]:
+    found = inspect_roles({role: config})
+    refuse(found.problems)
+    return found.files
+
+
 def _reward_scorer(config: RewardConfig | CriticConfig, files: ModelFiles, ranks: Ranks) -> Scorer:
-    readout = Readout.of(config.model, files.attributes)
+    readout = Readout.of(config.model, files.attributes, files.notes)
     return Scorer(files, create_backend(reward_spec(config, files), ranks), readout)

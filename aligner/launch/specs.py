@@ -5,7 +5,7 @@ from dataclasses import replace
 from aligner.backends.model_files import ModelFiles
 from aligner.backends.protocol import ModelSpec, Training
 from aligner.config.layout import layout_of
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig
+from aligner.config.schema import ActorConfig, CriticConfig, HeadOptimizer, RewardConfig, RewardTrainingConfig
 
 _ZERO_HEAD_LR_RATIO = 20  # at the body's rate a zero head learns next to nothing in a short run
 
@@ -29,13 +29,30 @@ def reward_spec(config: RewardConfig | CriticConfig, files: ModelFiles) -> Model
 
 
 def critic_spec(config: CriticConfig, files: ModelFiles) -> ModelSpec:
-    optim = config.model.optim
-    default = optim.lr * (1 if files.is_classifier else _ZERO_HEAD_LR_RATIO)
-    training = _training(config, default if optim.head_lr is None else optim.head_lr, config.model.offload_adam_states)
+    training = _training(config, _head_lr(config.model.optim, files), config.model.offload_adam_states)
     return replace(reward_spec(config, files), training=training)
+
+
+def reward_training_spec(config: RewardTrainingConfig, files: ModelFiles) -> ModelSpec:
+    model = config.model
+    training = Training(
+        model.optim,
+        _head_lr(model.optim, files),
+        config.trainer.rm.gradient_clip_val,
+        model.micro_batch_size,
+        checkpoint_activations=model.activations_checkpoint_granularity is not None,
+        offload_optimizer=False,
+        pairs=model.reward_model_type == "binary_ranking",
+    )
+    sizes = model.max_tokens_per_pass, model.forward_micro_batch_size
+    return ModelSpec(files, layout_of(config), *sizes, training=training)
+
+
+def _head_lr(optim: HeadOptimizer, files: ModelFiles) -> float:
+    return optim.lr * (1 if files.is_classifier else _ZERO_HEAD_LR_RATIO) if optim.head_lr is None else optim.head_lr
 
 
 def _training(config: ActorConfig | CriticConfig, head_lr: float, offload: bool) -> Training:
     model, clip = config.model, config.trainer.ppo.gradient_clip_val
     recompute = model.activations_checkpoint_granularity is not None
-    return Training(model.optim, head_lr, clip, model.micro_batch_size, recompute, offload)
+    return Training(model.optim, head_lr, clip, model.micro_batch_size, recompute, offload, model.peft.lora, model.seed)

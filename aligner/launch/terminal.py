@@ -27,4 +27,5 @@ class Forgiving:
 
 
 def report(error: AlignerError) -> None:
-    Forgiving(sys.stderr).write(("" if isinstance(error, Paused) else "error: ") + printable(str(error)) + "\n")
+    label = "" if isinstance(error, Paused) else "error: "
+    Forgiving(sys.stderr).write("".join(f"{label}{line}\n" for line in printable(str(error)).split("\n")))

@@ -5,22 +5,37 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from aligner.config.load import load_config
-from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RunConfig
+from aligner.config.schema import ActorConfig, RoleConfig, RunConfig
 from aligner.errors import UserError
 from aligner.serving.ports import free_port, local_address
+from aligner.serving.protocol import REWARD_TOKEN_VARIABLE, TOKEN_VARIABLE, access_token
 
 log = logging.getLogger(__name__)
-RoleConfig = RewardConfig | CriticConfig | ActorConfig
-_STARTUP_SECONDS = 86_400.0  # the supervisor sees a server that fails, so one that is loading may take its time
+_STARTUP_SECONDS = 86_400.0  # a server that fails ends the launch, so one that is loading may take its time
+
+
+@dataclass(frozen=True)
+class _Keys:
+    section: str  # where a server's config has its host and port
+    remote: str  # where the actor's has them
+
+
+SERVERS = {
+    "reward": _Keys("inference", "remote_critic_rm.reward_model"),
+    "critic": _Keys("trainer.ppo", "remote_critic_rm.critic"),
+}
 
 
 def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
     remotes, reward = config.actor.remote_critic_rm, config.reward
-    combined = remotes.combine_rm_and_critic_server or config.critic.trainer.ppo.combine_rm_and_critic_server
+    has_critic, combined = config.actor.trainer.ppo.needs_critic, remotes.combine_rm_and_critic_server
+    if combined is None:
+        combined = has_critic and config.critic.trainer.ppo.combine_rm_and_critic_server
     if combined and (remotes.reward_model.ip or reward.reward_function):
         raise UserError(
             "With combine_rm_and_critic_server=true the critic's model gives the rewards. "
@@ -39,45 +54,64 @@ def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
         "critic": with_key(config.critic, "trainer.ppo.combine_rm_and_critic_server", combined),
         "actor": with_key(config.actor, "remote_critic_rm.combine_rm_and_critic_server", combined),
     }
+    if not has_critic:
+        del roles["critic"]
     if not (combined or remotes.reward_model.ip or config.actor.trainer.ppo.replay_from):
         roles["reward"] = reward
     return roles
 
 
+@cache
+def default_run() -> RunConfig:
+    return load_config(RunConfig)
+
+
+def use_own_token(wanted: dict[str, RoleConfig]) -> None:
+    for variable in (TOKEN_VARIABLE, REWARD_TOKEN_VARIABLE):
+        access_token(variable)
+    if "reward" in wanted:  # this run's own reward server takes ALIGNER_TOKEN
+        os.environ.pop(REWARD_TOKEN_VARIABLE, None)
+
+
 def wire(wanted: dict[str, RoleConfig]) -> dict[str, RoleConfig]:
     roles: dict[str, Any] = dict(wanted)
-    defaults = load_config(RunConfig)
-    taken: set[int] = set()
-    for role, section, remote in (("reward", "inference", "reward_model"), ("critic", "trainer.ppo", "critic")):
-        if role not in roles:
-            continue
-        serving = _get(roles[role], section)
-        is_default = serving.port == _get(defaults, f"{role}.{section}.port")
-        port = free_port(serving.host, taken) if is_default else serving.port
-        taken.add(port)
-        given, default = (_get(actor, f"remote_critic_rm.{remote}") for actor in (roles["actor"], defaults.actor))
-        if given.port not in (default.port, port) or given.ip not in (default.ip, local_address(serving.host)):
-            log.warning(
-                "actor.remote_critic_rm.%s.ip and .port are replaced by the address of this run's own server. "
-                "Choose that with %s.%s.host and .port.",
-                *(remote, role, section),
-            )
-        roles[role] = with_key(roles[role], f"{section}.port", port)
-        roles["actor"] = with_key(roles["actor"], f"remote_critic_rm.{remote}.port", port)
-        roles["actor"] = with_key(roles["actor"], f"remote_critic_rm.{remote}.ip", local_address(serving.host))
-    if "reward" in roles:
-        roles["actor"] = with_key(
-            roles["actor"], "remote_critic_rm.reward_model.name", roles["reward"].inference.model_name
-        )
-    remotes = roles["actor"].remote_critic_rm
-    all_ours = "reward" in roles or remotes.reward_model.ip is None
-    if all_ours and remotes.startup_seconds == defaults.actor.remote_critic_rm.startup_seconds:
-        roles["actor"] = with_key(roles["actor"], "remote_critic_rm.startup_seconds", _STARTUP_SECONDS)
+    defaults = default_run()
+    addresses: dict[str, tuple[str, int]] = {}
+    for role in (role for role in SERVERS if role in roles):
+        section = SERVERS[role].section
+        serving = get_key(roles[role], section)
+        host = "127.0.0.1" if serving.host == "auto" else serving.host
+        is_open = serving.port in (0, get_key(defaults, f"{role}.{section}.port"))
+        port = free_port(host, {port for _, port in addresses.values()}) if is_open else serving.port
+        addresses[role] = local_address(host), port
+        roles[role] = with_key(with_key(roles[role], f"{section}.host", host), f"{section}.port", port)
+    roles["actor"] = pointed_at(roles["actor"], wanted, addresses)
     return share_machine(roles, len(os.sched_getaffinity(0)), count_gpus())
 
 
+def pointed_at(actor: ActorConfig, wanted: dict[str, RoleConfig], addresses: dict[str, tuple[str, int]]) -> ActorConfig:
+    """The actor's config with the addresses of the run's own servers."""
+    defaults, remotes = default_run().actor, actor.remote_critic_rm
+    for role, (host, port) in addresses.items():
+        keys = SERVERS[role]
+        given, default = get_key(actor, keys.remote), get_key(defaults, keys.remote)
+        if given.port not in (default.port, port) or given.ip not in (default.ip, host):
+            log.warning(
+                "actor.%s.ip and .port are replaced by the address of this run's own server. "
+                "Choose that with %s.%s.host and .port.",
+                *(keys.remote, role, keys.section),
+            )
+        actor = with_key(actor, keys.remote, replace(given, ip=host, port=port))
+    if "reward" in wanted:
+        actor = with_key(actor, "remote_critic_rm.reward_model.name", get_key(wanted["reward"], "inference.model_name"))
+    all_ours = "reward" in wanted or remotes.reward_model.ip is None
+    if all_ours and remotes.startup_seconds == defaults.remote_critic_rm.startup_seconds:
+        actor = with_key(actor, "remote_critic_rm.startup_seconds", _STARTUP_SECONDS)
+    return actor
+
+
 def share_machine(roles: dict[str, Any], cores: int, gpus: int) -> dict[str, RoleConfig]:
-    """Half the cores each, as actor and critic train side by side. GPUs go in turn while they last, then are shared."""
+    """Half the cores each where actor and critic train side by side. GPUs go in turn while they last."""
     shared: dict[str, RoleConfig] = {}
     used = 0
     for role in (role for role in ("actor", "critic", "reward") if role in roles):
@@ -86,7 +120,8 @@ def share_machine(roles: dict[str, Any], cores: int, gpus: int) -> dict[str, Rol
         if device_ids is None and machine.devices <= gpus and machine.accelerator != "cpu":
             first = min(used, gpus - machine.devices)
             device_ids, used = list(range(first, first + machine.devices)), first + machine.devices
-        machine = replace(machine, threads=machine.threads or max(1, cores // 2), device_ids=device_ids)
+        fair = cores if role == "actor" and "critic" not in roles else max(1, cores // 2)
+        machine = replace(machine, threads=machine.threads or fair, device_ids=device_ids)
         shared[role] = replace(roles[role], trainer=machine)
     return shared
 
@@ -102,7 +137,7 @@ def count_gpus() -> int:
         return 0
 
 
-def _get(config: Any, key: str) -> Any:
+def get_key(config: Any, key: str) -> Any:
     for name in key.split("."):
         config = getattr(config, name)
     return config

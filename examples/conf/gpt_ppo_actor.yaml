@@ -6,14 +6,16 @@ pretrained_checkpoint:
 trainer:
   accelerator: auto  # cpu or gpu; auto takes a GPU if there is one
   precision: auto  # 32, or bf16 compute on float32 weights; auto is bf16 on a GPU that has it, and 32 elsewhere
-  num_nodes: 1  # more need torchrun, which may also set both counts
+  num_nodes: 1  # more need srun, mpirun or torchrun, which may also set both counts
   devices: 1  # ranks on each node: GPUs, or CPU processes
   device_ids: null  # the GPUs to use, as [0,1]
   threads: null  # CPU threads for all its ranks on a node: every core, or a fair share under `aligner run`
   generation_threads: ${.threads}  # the same while generating, when the servers are idle; null is every core
   deterministic: true  # false lets a shared reward server merge our requests with others, so timing can change bits
   max_time: null  # "DD:HH:MM:SS": save and pause after the step in which a launch reaches this age
+  profile: false  # true traces a launch's second step into profile/, for Perfetto; or give the steps, as [3,40]
   ppo:
+    advantage_estimator: gae  # rloo and grpo compare the rollouts of a prompt, and need no critic
     max_epochs: 1  # passes over the prompts
     max_steps: -1  # stop after this many steps, if the epochs last that long
     critic_warmup_steps: 0  # the first steps train only the critic
@@ -25,12 +27,12 @@ trainer:
     use_absolute_kl: true  # penalise the log-ratio's absolute value
     discount_factor: 1.0
     gae_lambda: 0.95
-    normalize_advantages: true  # over all the step's response tokens
+    normalize_advantages: ${equal:${.advantage_estimator},gae}  # over all the step's response tokens
     train_on_unfinished: false  # whether responses that max_length cut off train the actor; they train the critic
     replay_from: null  # a rollouts/ folder to train from, with no generation, validation or reward server
 
 remote_critic_rm:
-  combine_rm_and_critic_server: false  # take rewards from the critic, which must have the same setting
+  combine_rm_and_critic_server: null  # take rewards from the critic; null does so if the critic is a combined one
   pad_to_length: null  # pad requests to this width; the servers have no need of it
   startup_seconds: 300  # how long to wait for the servers to be ready
   outage_seconds: 300  # how long to keep trying a server that has gone away
@@ -57,6 +59,8 @@ exp_manager:
   checkpoint_callback_params:
     save_top_k: 1  # besides the newest two checkpoints, keep the weights with the best val/reward; -1 for all
     train_time_interval: null  # "DD:HH:MM:SS": also checkpoint whenever this much time has passed
+  create_wandb_logger: false  # also send the metrics to Weights & Biases; it needs the extra `wandb`
+  wandb_logger_kwargs: {}  # for wandb.init, such as {project: rlhf, name: first, mode: offline}
   keep_dumps: null  # delete the dumps of all but this many recent steps, except those that recovery needs
 
 model:
@@ -99,6 +103,14 @@ model:
     length_params:  # in new tokens
       max_length: null  # null is half of encoder_seq_length
       min_length: 1  # no end token is sampled before this many others
+  peft:
+    peft_scheme: none  # or lora, on the hf back end: the model is frozen, and low-rank adapters train
+    lora_tuning:
+      # attention_qkv, attention_dense, mlp_fc1, mlp_fc2, attention, mlp, all, or a layer's own name such as q_proj
+      target_modules: [attention_qkv]
+      adapter_dim: 32
+      alpha: null  # an adapter is scaled by alpha / adapter_dim; null is adapter_dim
+      layer_selection: null  # the layers that get adapters, from 1; null is all
   optim:
     name: adamw  # NeMo's names for Adam all mean fused AdamW; sgd has no momentum
     lr: 9.0e-7
@@ -111,6 +123,9 @@ model:
       constant_steps: 0  # optimizer steps at min_lr at the end
       min_lr: null  # null is a tenth of lr
   data:
-    data_prefix:  # JSON Lines files of {"text": ...} or {"messages": [...]}
+    data_prefix:  # files or folders: JSON Lines, JSON, Parquet, CSV or TSV
       train: null
-      validation: null
+      validation: null  # null holds a tenth of the training prompts out, up to num_val_samples
+    prompt_key: null  # the column of prompts, as name or outer.inner; null finds it
+    # Whether plain text becomes a user's turn in the chat template.
+    apply_chat_template: null  # null leaves `text` and `prompt` as they stand, and wraps questions and instructions

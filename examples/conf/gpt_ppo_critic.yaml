@@ -7,13 +7,13 @@ pretrained_checkpoint:
 trainer:
   accelerator: auto  # cpu or gpu; auto takes a GPU if there is one
   precision: auto  # 32, or bf16 compute on float32 weights; auto is bf16 on a GPU that has it, and 32 elsewhere
-  num_nodes: 1  # more need torchrun, which may also set both counts
+  num_nodes: 1  # more need srun, mpirun or torchrun, which may also set both counts
   devices: 1  # ranks on each node: GPUs, or CPU processes
   device_ids: null  # the GPUs to use, as [0,1]
   threads: null  # CPU threads for all its ranks on a node: every core, or a fair share under `aligner run`
   ppo:
-    host: 127.0.0.1  # before you bind another address, set ALIGNER_TOKEN in the environment
-    port: 5556
+    host: 127.0.0.1  # auto is this node's address. Before you bind any but loopback, set ALIGNER_TOKEN
+    port: 5556  # 0 takes a free one. Host and port are written to address.json in the log folder
     combine_rm_and_critic_server: false  # also give rewards, from a frozen copy of the first weights
     max_steps: 10000  # optimizer steps that the learning-rate schedule spans; null or -1 spans the actor's run
     gradient_clip_val: 1.0  # largest gradient norm; 0 or null for none
@@ -50,12 +50,20 @@ model:
   seed: 1234
   reward_standardization:  # (x - mean) / std, on values and rewards, in training too
     enable: false
-    mean: null
+    mean: null  # null for both takes those that `aligner train-reward` stored in the model
     std: null
   regression:  # a model with several labels has that many attributes
     num_attributes: null  # if set, it is checked against the model
     merge_attributes: true
     attribute_weights: null  # one per attribute; null merges by the mean
+  peft:
+    peft_scheme: none  # or lora, on the hf back end: the model is frozen, and low-rank adapters train
+    lora_tuning:
+      # attention_qkv, attention_dense, mlp_fc1, mlp_fc2, attention, mlp, all, or a layer's own name such as q_proj
+      target_modules: [attention_qkv]
+      adapter_dim: 32
+      alpha: null  # an adapter is scaled by alpha / adapter_dim; null is adapter_dim
+      layer_selection: null  # the layers that get adapters, from 1; null is all
   optim:
     name: adamw  # NeMo's names for Adam all mean fused AdamW; sgd has no momentum
     lr: 9.0e-6

@@ -12,14 +12,14 @@ reward_function_timeout_seconds: 60  # for one call, which scores one request
 trainer:
   accelerator: auto  # cpu or gpu; auto takes a GPU if there is one
   precision: auto  # 32 or bf16; auto is bf16 on a GPU that has it, and 32 elsewhere
-  num_nodes: 1  # more need torchrun, which may also set both counts
+  num_nodes: 1  # more need srun, mpirun or torchrun, which may also set both counts
   devices: 1  # ranks on each node: GPUs, or CPU processes
   device_ids: null  # the GPUs to use, as [0,1]
   threads: null  # CPU threads for all its ranks on a node: every core, or a fair share under `aligner run`
 
 inference:
-  host: 127.0.0.1  # before you bind another address, set ALIGNER_TOKEN in the environment
-  port: 5555
+  host: 127.0.0.1  # auto is this node's address. Before you bind any but loopback, set ALIGNER_TOKEN
+  port: 5555  # 0 takes a free one. Host and port are written to address.json in the log folder
   model_name: reward_model
   inference_micro_batch_size: ${..model.forward_micro_batch_size}  # preferred batch size, or a list of them
   max_queue_delay_microseconds: 2000  # how long a request waits for others to join it
@@ -43,7 +43,7 @@ model:
   seed: 1234
   reward_standardization:  # (reward - mean) / std
     enable: false
-    mean: null
+    mean: null  # null for both takes those that `aligner train-reward` stored in the model
     std: null
   regression:  # a model with several labels has that many attributes
     num_attributes: null  # if set, it is checked against the model

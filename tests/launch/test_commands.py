@@ -59,7 +59,7 @@ def test_a_users_error_in_one_role_stops_all_three(models, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run"], "Set reward.rm_model_file"),
+        (["run", "-cn", "sentiment", "reward.rm_model_file=null"], "Set reward.rm_model_file"),
         (["run", "-cn", "sentiment", "actor.model.data.data_prefix.train=gone"], "gone does not exist"),
         (["serve-critic", "pretrained_checkpoint.restore_from_path=./gone"], "no such folder"),
         (["train-actor", "++model.optim.lrr=1"], "Did you mean model.optim.lr?"),

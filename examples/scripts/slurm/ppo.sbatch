@@ -1,0 +1,75 @@
+#!/bin/bash
+# PPO with the reward server, the critic and the actor on nodes of their own. See docs/slurm.md.
+#     sbatch ppo.sbatch OVERRIDES OF aligner run
+# EDIT each component: remove one # from the lines with two, and give a role as many tasks per node as GPUs.
+#
+#SBATCH --job-name=aligner-ppo --output=%x-%j.out --open-mode=append --requeue
+# The signal must leave time for one step and a save.
+#SBATCH --signal=B:USR1@900
+#
+# The reward server
+#SBATCH --nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --time=04:00:00
+##SBATCH --account=EDIT --partition=EDIT
+##SBATCH --gpus-per-node=1 --mem=64G
+#SBATCH hetjob
+# The critic
+#SBATCH --nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --time=04:00:00
+##SBATCH --account=EDIT --partition=EDIT
+##SBATCH --gpus-per-node=1 --mem=64G
+#SBATCH hetjob
+# The actor
+#SBATCH --nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --time=04:00:00
+##SBATCH --account=EDIT --partition=EDIT
+##SBATCH --gpus-per-node=1 --mem=64G
+set -uo pipefail
+
+# EDIT: srun's options for a container that has aligner, or none if the nodes have it.
+container=()  # (--container-image=IMAGE --container-mounts=/shared:/shared)
+aligner=${ALIGNER:-aligner}
+# EDIT: export HF_HUB_OFFLINE=1 if the nodes have no network. `aligner check` on the login node fills the cache.
+most_requeues=100
+
+roles=(reward critic actor)  # in the order of the components above
+export ALIGNER_LAUNCH=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}
+ALIGNER_TOKEN=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
+export ALIGNER_TOKEN
+
+# One task is one rank. Your overrides come last, so they win.
+overrides=()
+for group in "${!roles[@]}"; do
+    nodes=SLURM_JOB_NUM_NODES_HET_GROUP_$group tasks=SLURM_NTASKS_PER_NODE_HET_GROUP_$group
+    overrides+=("${roles[group]}.trainer={num_nodes:${!nodes},devices:${!tasks:-1}}")
+done
+overrides+=("$@")
+
+start() {
+    local cores=SLURM_CPUS_PER_TASK_HET_GROUP_$1
+    srun --het-group="$1" --cpus-per-task="${!cores:-1}" --kill-on-bad-exit=0 --wait=60 "${container[@]}" \
+        "$aligner" run --role "${roles[$1]}" "${overrides[@]}" 2>&1 | sed -u "s/^/[${roles[$1]}] /"
+}
+# Every role gets the signal. The actor saves and pauses, and the critic waits for that.
+stop() { scancel --signal=USR1 "$SLURM_JOB_ID"; }
+
+last=$((${#roles[@]} - 1))
+srun --het-group="$last" --nodes=1 --ntasks=1 --ntasks-per-node=1 "${container[@]}" \
+    "$aligner" check --cluster "${overrides[@]}" || exit
+
+trap stop USR1
+trap 'echo "A server failed, for the reason above. Ending the job." >&2; stop; exit 1' USR2
+servers=()
+for ((group = 0; group < last; group++)); do
+    { start "$group" || kill -USR2 $$; } &
+    servers+=($!)
+done
+start "$last" &
+actor=$!
+while wait "$actor"; status=$?; kill -0 "$actor" 2>/dev/null; do :; done  # a signal cuts a wait short
+
+trap '' USR1 USR2
+stop
+for server in "${servers[@]}"; do timeout 30 tail --pid="$server" -s 0.1 -f /dev/null; done
+if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < most_requeues)); then
+    echo "The run is saved and paused. Requeuing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

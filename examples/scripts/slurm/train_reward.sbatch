@@ -1,0 +1,27 @@
+#!/bin/bash
+# Trains a reward model. See docs/slurm.md.
+#     sbatch train_reward.sbatch OVERRIDES OF aligner train-reward
+# EDIT: remove one # from the lines with two, and give it as many tasks per node as GPUs.
+#
+#SBATCH --job-name=aligner-train-reward --output=%x-%j.out --open-mode=append --requeue
+# The signal goes to the trainer, and must leave time for one step and a save.
+#SBATCH --signal=USR1@600
+#SBATCH --nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --time=04:00:00
+##SBATCH --account=EDIT --partition=EDIT
+##SBATCH --gpus-per-node=1 --mem=64G
+set -uo pipefail
+
+# EDIT: srun's options for a container that has aligner, or none if the nodes have it.
+container=()  # (--container-image=IMAGE --container-mounts=/shared:/shared)
+aligner=${ALIGNER:-aligner}
+# EDIT: export HF_HUB_OFFLINE=1 if the nodes have no network. `aligner check` on the login node fills the cache.
+most_requeues=100
+
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=60 "${container[@]}" \
+    "$aligner" train-reward "$@"
+status=$?
+if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < most_requeues)); then
+    echo "The run is saved and paused. Requeuing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
