@@ -41,3 +41,13 @@ bench: install .venv-trl/.installed
 
 bench-server: install
 	$(BIN)/python benchmarks/server_throughput.py
+
+# nemo-toolkit itself writes archives, in an environment of its own, and the tests read those.
+.venv-nemo/.installed: tests/nemo/requirements.txt
+	$(PYTHON) -m venv .venv-nemo
+	.venv-nemo/bin/pip install --quiet --requirement $<
+	touch $@
+
+test-nemo: install .venv-nemo/.installed
+	.venv-nemo/bin/python tests/nemo/write_archives.py .venv-nemo/archives
+	NEMO_ARCHIVES=.venv-nemo/archives $(BIN)/pytest tests/nemo
