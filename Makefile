@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= -n 2 --dist loadfile
 RUN_DIR ?= runs/sentiment-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install quickstart lint test test-all test-gpu bench bench-server
+.PHONY: install quickstart lint test test-all test-gpu test-nemo bench bench-server bench-growth
 
 install: $(VENV)/.installed
 
@@ -22,10 +23,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(BIN)/pytest -m 'not full'
+	$(BIN)/pytest $(WORKERS) -m 'not full'
 
 test-all: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(WORKERS)
 
 test-gpu: install
 	TEST_ON_GPU=1 $(BIN)/pytest tests/backends/test_layouts.py tests/launch/test_layouts.py
@@ -41,6 +42,9 @@ bench: install .venv-trl/.installed
 
 bench-server: install
 	$(BIN)/python benchmarks/server_throughput.py
+
+bench-growth: install
+	$(BIN)/python benchmarks/growth.py
 
 # nemo-toolkit itself writes archives, in an environment of its own, and the tests read those.
 .venv-nemo/.installed: tests/nemo/requirements.txt

@@ -1,4 +1,4 @@
-"""Has nemo-toolkit itself build, run and save tiny Llamas. It runs in the environment of the dependency group `nemo`.
+"""Has nemo-toolkit itself build, run and save tiny Llamas. `make test-nemo` runs it, with requirements.txt.
 
     python tests/nemo/write_archives.py FOLDER
 
