@@ -107,6 +107,6 @@ def time_aligner(
     run = Path(mkdtemp(dir=folder))
     gib = peak_memory([*run_command(folder, run, workload, steps, model), *overrides], folder / "aligner.log", {})
     rows = [json.loads(line) for line in (run / "actor/metrics.jsonl").read_text().splitlines()][warm_up:]
-    names = sorted({name for row in rows for name in row if name.startswith("time/")})
+    names = sorted({name for row in rows for name in row if name.startswith("time/") and "per_second" not in name})
     phases = {name[5:]: fmean(row.get(name, 0) for row in rows) for name in names}
     return Result(phases.pop("step"), fmean(row["rollout/response_tokens"] for row in rows), gib, phases)

@@ -12,7 +12,7 @@ from measuring import OutOfMemory, Result, peak_memory, prepare, quiet, time_ali
 from workload import ROLLOUTS, WORKLOADS
 
 # aligner tunes malloc itself, so TRL gets the same help.
-_TRL_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "TRL_EXPERIMENTAL_SILENCE": "1"}
+_TRL_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "TRL_EXPERIMENTAL_SILENCE": "1"}
 _TRL_MICRO_BATCHES = {"standard": [4, 8, 16], "grouped": [4, 8, 16], "chat": [1, 2, 4]}
 _STEPS_AHEAD = 4
 

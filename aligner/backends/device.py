@@ -86,6 +86,6 @@ def _keep_freed_memory() -> None:
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     with suppress(AttributeError, OSError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)
         mallopt(arena_max, 1)

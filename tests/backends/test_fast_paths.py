@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from aligner.backends.hf import kernels
+from aligner.backends.hf import kernels, products
 from aligner.training.objectives import PolicyLoss
 from tests.support import backends, plain, tiny
 
 ROWS = [backends.row(tokens, 2) for tokens in ([1, 3, 4, 5, 2], [1, 6, 7, 2], [1, 8, 9, 10, 11, 2])]
-LOSS = PolicyLoss([np.full(row.outputs, -2.5) for row in ROWS], [np.ones(row.outputs) for row in ROWS], 10, 0.1)
+LOSS = PolicyLoss([np.full(row.outputs, -2.5) for row in ROWS], [np.ones(row.outputs) for row in ROWS], 10, 0)
 LORA = "model.peft={peft_scheme:lora,lora_tuning:{target_modules:[all]}}"
 
 
@@ -35,15 +35,32 @@ def test_a_rehearsal_does_not_outlive_the_weights_that_it_was_made_with(models):
     assert backend.train_step(ROWS, LOSS, 1.0).loss == first.loss
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("llama", []), ("qwen3", [LORA]), ("gpt2", []), ("gpt2", [LORA])])
-def test_the_cpu_kernels_agree_with_plain_transformers(tmp_path, monkeypatch, kind, settings):
-    monkeypatch.setattr(kernels, "_FEWEST_WEIGHTS", 1)
+@pytest.mark.parametrize("onednn", [False, True], ids=["MKL", "oneDNN"])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", ["model.ppo.sampling_params.temperature=0.7"]),
+        ("llama", ["model.activations_checkpoint_granularity=full", "model.peft.peft_scheme=lora"]),
+        ("qwen2", []),
+        ("qwen3", [LORA]),
+        ("gpt2", []),
+        ("gpt2", [LORA]),
+        ("opt", []),
+        ("mixtral", []),
+    ],
+)
+def test_the_cpu_kernels_agree_with_plain_transformers(tmp_path, monkeypatch, kind, settings, onednn):
+    monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(kernels, "_LOGITS_IN_CACHE", 40)
+    monkeypatch.setattr("aligner.backends.chunks.LOGITS_AT_ONCE", 100)
     folder, settings = tiny.save_model(tmp_path / "model", kind), [*settings, "model.optim={name:sgd,lr:1}"]
-    fast, frozen = backends.policy(folder, *settings), backends.policy(folder, frozen=True)
+    fast, frozen = backends.policy(folder, *settings), backends.policy(folder, *settings, frozen=True)
     with monkeypatch.context() as patch:
         patch.setattr(kernels, "applies", lambda compute: False)
         usual = backends.policy(folder, *settings)
     np.testing.assert_allclose(frozen.score(ROWS)[2][:, 0], usual.score(ROWS)[2][:, 0], atol=1e-5)
+    np.testing.assert_allclose(fast.score(ROWS)[2], usual.score(ROWS)[2], atol=1e-5)
     for backend in (fast, usual) * 2:
         backends.generate(backend, backends.rules(folder), [[1, 3]])  # it must leave no packed weights behind
         backend.train_step(ROWS, LOSS, 1.0)

@@ -63,7 +63,7 @@ def test_rewards_are_read_at_the_last_token_whatever_the_pad(tmp_path, kind, pad
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_the_lm_head_sees_response_positions_only(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("aligner.backends.hf.network.head_logits", lambda head, hidden: head(hidden))  # past the hook
+    monkeypatch.setattr("aligner.backends.hf.kernels.applies", lambda compute: False)  # they go past the hook
     backend, seen = backends.policy(tiny.save_model(tmp_path, kind)), []
     backend._model.lm_head.register_forward_hook(lambda _, inputs, logits: seen.append(logits[..., 0].numel()))
     backend.score([backends.row(*sample) for sample in SAMPLES])

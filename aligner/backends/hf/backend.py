@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from aligner.backends.hf import kernels
+from aligner.backends.hf import kernels, products
 from aligner.backends.hf.decoding import HFInferenceModel
 from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.lora import Adapters
@@ -216,8 +216,8 @@ class HFBackend:
         self._model.to(self._compute.device)
         for parameter in self._model.parameters() if self._spec.training else ():
             parameter.data = parameter.data.clone()  # off the mapped file, which may be deleted or replaced
-        if kernels.applies(self._compute) and not self._spec.training:
-            kernels.transpose_storage(self._model)
+        if kernels.applies(self._compute):
+            products.speed_up_layers(self._model, frozen=not self._spec.training)
 
     def _forward(self, rows: Sequence[Row]) -> Tensor:
         return self._network(rows)

@@ -1,18 +1,16 @@
 """Faster forms of a few layers, for float32 on CPU. They change nothing but rounding."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from aligner.backends.device import Compute
+from aligner.backends.hf.products import onednn_linear, product, summed_outer
 
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-_FEWEST_WEIGHTS = 2**16  # a smaller matrix stays in the cache, and gains nothing from another layout
+_LOGITS_IN_CACHE = 2**18
 
 
 def applies(compute: Compute) -> bool:
@@ -28,33 +26,9 @@ def fuse_layers(model: Any) -> None:
             module.forward = partial(_mlp, module)
 
 
-def transpose_storage(model: Any) -> None:
-    """For a frozen model. MKL multiplies by a matrix that is stored [in, out] about a tenth faster."""
-    for module in model.base_model.modules():
-        if type(module) is torch.nn.Linear and module.weight.numel() >= _FEWEST_WEIGHTS:
-            module.weight.data = module.weight.data.T.contiguous().T
-
-
-@contextmanager
-def packed_weights(model: Any) -> Iterator[None]:
-    """For decoding. With few rows MKL spends most of its time rearranging the weights, so that is done once here."""
-    layers = [
-        m for m in model.modules() if type(m) in (torch.nn.Linear, Conv1D) and m.weight.numel() >= _FEWEST_WEIGHTS
-    ]
-    try:
-        for layer in layers:
-            weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
-            layer.forward = partial(_linear, weight=packed, bias=layer.bias)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
-
-
-def head_logits(head: Any, hidden: Tensor) -> Tensor:
-    """MKL is slow on a matrix as tall as a vocabulary."""
-    return _Head.apply(hidden, head.weight) if head.bias is None else head(hidden)
+def logprob_and_entropy(hidden: Tensor, targets: Tensor, head: Any, temperature: float, with_entropy: bool) -> Tensor:
+    """[N, 2] from an LM head with no bias. The entropy has no gradient."""
+    return _Head.apply(hidden if temperature == 1 else hidden / temperature, head.weight, targets, with_entropy)
 
 
 def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float | None) -> Tensor:
@@ -63,28 +37,38 @@ def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor
     return torch.where(visible, scores, -torch.inf).softmax(-1) @ values
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
 def _norm(module: Any, hidden: Tensor) -> Tensor:
     return _RMSNorm.apply(hidden, module.weight, module.variance_epsilon)
 
 
 def _mlp(module: Any, hidden: Tensor) -> Tensor:
-    return module.down_proj(_Gate.apply(module.gate_proj(hidden), module.up_proj(hidden)))
+    gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
+    if torch.is_grad_enabled() and type(down) is torch.nn.Linear and down.bias is None:
+        return _GateAndDown.apply(gate, up, down.weight)
+    return down(_Gate.apply(gate, up))
 
 
 class _Head(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(hidden, weight)
-        return _linear(hidden, weight)
+    """One array as large as the logits is made, and it becomes their gradient a few rows at a time."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        hidden, weight = context.saved_tensors
-        return gradient @ weight, gradient.T @ hidden if context.needs_input_grad[1] else None
+    def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool) -> Tensor:
+        logits, results = onednn_linear(hidden, weight), hidden.new_zeros(len(hidden), 2)  # MKL is slow on one so tall
+        size = max(1, _LOGITS_IN_CACHE // len(weight))
+        for rows, wanted, result in zip(logits.split(size), targets.split(size), results.split(size), strict=True):
+            logprobs = rows.log_softmax(-1)
+            result[:, :1] = logprobs.gather(1, wanted[:, None])
+            if with_entropy or any(context.needs_input_grad):
+                result[:, 1] = -logprobs.mul_(torch.exp(logprobs, out=rows)).sum(-1)
+        logits[torch.arange(len(targets)), targets] -= 1
+        context.save_for_backward(hidden, weight, logits)
+        return results
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight, errors), factor = context.saved_tensors, -gradient[:, :1]
+        of_weight = summed_outer(errors, hidden * factor) if context.needs_input_grad[1] else None
+        return (errors @ weight).mul_(factor), of_weight, None, None
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -100,9 +84,9 @@ class _RMSNorm(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         hidden, weight, scale = context.saved_tensors
         normed = hidden * scale
-        product = gradient * normed
-        along = (product @ weight)[..., None] / -len(weight)
-        return (gradient * weight).addcmul_(normed, along).mul_(scale), product.flatten(0, -2).sum(0), None
+        of_weight = gradient * normed
+        along = (of_weight @ weight)[..., None] / -len(weight)
+        return (gradient * weight).addcmul_(normed, along).mul_(scale), of_weight.flatten(0, -2).sum(0), None
 
 
 class _Gate(torch.autograd.Function):
@@ -115,3 +99,20 @@ class _Gate(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = context.saved_tensors
         return torch.ops.aten.silu_backward(gradient * up, gate), torch.nn.functional.silu(gate).mul_(gradient)
+
+
+class _GateAndDown(torch.autograd.Function):
+    """The down projection's input is made again in the backward pass, which needs most of it anyway."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(gate, up, weight)
+        return product(torch.nn.functional.silu(gate).mul_(up), weight.T)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = context.saved_tensors
+        opened, inner = torch.nn.functional.silu(gate), product(gradient, weight)
+        of_weight = summed_outer(gradient, opened * up) if context.needs_input_grad[2] else None
+        of_up = opened.mul_(inner)
+        return torch.ops.aten.silu_backward(inner.mul_(up), gate), of_up, of_weight

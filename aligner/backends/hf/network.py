@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aligner.backends.chunks import in_chunks
-from aligner.backends.hf.kernels import head_logits
+from aligner.backends.hf.kernels import logprob_and_entropy
 from aligner.backends.hf.loading import has_token_head
 from aligner.backends.hf.packing import Pack, packed_classify, packed_forward
 from aligner.backends.passes import packed_passes, padded_passes
@@ -40,10 +40,7 @@ class Network:
         if self._spec.files.purpose == "policy":
             targets = torch.as_tensor(np.concatenate([np.asarray(row.targets) for row in rows]), device=model.device)
             if self._packed:
-                head = model.get_output_embeddings()
-                return self._in_chunks(
-                    partial(head_logits, head) if self._cpu_kernels else head, self._hidden(rows), targets
-                )
+                return self._through_head(self._hidden(rows), targets)
             return self._in_chunks(lambda logits: logits, self._padded_logits(rows), targets)
         hidden, head = self._hidden(rows), model.score
         with torch.autocast(model.device.type, enabled=False):  # bf16 has too few digits for a reward
@@ -79,6 +76,13 @@ class Network:
             "input_ids": torch.as_tensor(ids, device=device),
             "attention_mask": torch.as_tensor(mask, device=device),
         }
+
+    def _through_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        head, spec = self._model.get_output_embeddings(), self._spec
+        if not self._cpu_kernels or head.bias is not None or spec.entropy_gradient:
+            return self._in_chunks(head, hidden, targets)
+        read = partial(logprob_and_entropy, head=head, temperature=spec.temperature, with_entropy=bool(spec.training))
+        return in_chunks(read, hidden, targets, spec.files.embeddings)
 
     def _in_chunks(self, head: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
         def chunk(part: Tensor, wanted: Tensor) -> Tensor:
