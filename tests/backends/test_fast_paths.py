@@ -54,7 +54,10 @@ def test_the_cpu_kernels_agree_with_plain_transformers(tmp_path, monkeypatch, ki
     monkeypatch.setattr(products, "prefers_onednn", lambda: onednn)
     monkeypatch.setattr(kernels, "_LOGITS_IN_CACHE", 40)
     monkeypatch.setattr("aligner.backends.chunks.LOGITS_AT_ONCE", 100)
-    folder, settings = tiny.save_model(tmp_path / "model", kind), [*settings, "model.optim={name:sgd,lr:1}"]
+    folder, settings = (
+        tiny.save_model(tmp_path / "model", kind, vocab_size=len(tiny.PIECES)),
+        [*settings, "model.optim={name:sgd,lr:1}"],
+    )
     fast, frozen = backends.policy(folder, *settings), backends.policy(folder, *settings, frozen=True)
     with monkeypatch.context() as patch:
         patch.setattr(kernels, "applies", lambda compute: False)

@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from aligner.backends.device import Compute
 from aligner.backends.hf import kernels
+from aligner.backends.hf.lean_layers import prepared_for_decoding
 from aligner.backends.hf.packing import Pack, packed_forward
-from aligner.backends.hf.products import packed_weights
 from aligner.backends.passes import shared_prefix
 from aligner.backends.protocol import Decoder
 
@@ -34,7 +34,8 @@ class HFInferenceModel:
 
     def prepared(self) -> AbstractContextManager[None]:
         """Within it the weights must not change. Only the architectures that pack are known to take other kernels."""
-        return packed_weights(self._model) if self._packed and kernels.applies(self._compute) else nullcontext()
+        fast = self._packed and kernels.applies(self._compute)
+        return prepared_for_decoding(self._model) if fast else nullcontext()
 
     def decoder(self, rows: int, length: int, rows_at_once: int | None) -> Decoder:
         slots = min(rows, rows_at_once or self._rows_that_fit(length))

@@ -37,6 +37,12 @@ def attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor
     return torch.where(visible, scores, -torch.inf).softmax(-1) @ values
 
 
+def inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
+    return (
+        torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+    )
+
+
 def _norm(module: Any, hidden: Tensor) -> Tensor:
     return _RMSNorm.apply(hidden, module.weight, module.variance_epsilon)
 
@@ -74,9 +80,7 @@ class _Head(torch.autograd.Function):
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        )
+        scale = inverse_rms(hidden, epsilon)
         context.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 

@@ -1,6 +1,6 @@
 """Matrix products in float32 on CPU, each by the library and the layout that is fastest for it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -24,7 +24,7 @@ def prefers_onednn() -> bool:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -45,14 +45,22 @@ def speed_up_layers(model: Any, frozen: bool) -> None:
             layer.weight.data = layer.weight.data.T.contiguous().T
 
 
+class Packed:
+    """A linear layer for decoding. With few rows most time goes into rearranging the weight, so that is done once."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 16), bias
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return onednn_linear(inputs, self._weight, self._bias)
+
+
 @contextmanager
-def packed_weights(model: Any) -> Iterator[None]:
-    """For decoding. With few rows most of the time goes into rearranging the weights, so that is done once here."""
-    usual = {layer: layer.forward for layer in _large_layers(model)}
+def packed_weights(model: Any, but: Container[Any]) -> Iterator[None]:
+    usual = {layer: layer.forward for layer in _large_layers(model) if layer not in but}
     try:
         for layer in usual:
-            packed = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).detach().contiguous(), 16)
-            layer.forward = partial(onednn_linear, weight=packed, bias=layer.bias)
+            layer.forward = Packed(_weight(layer), layer.bias)
         yield
     finally:
         for layer, forward in usual.items():
