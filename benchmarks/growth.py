@@ -63,15 +63,11 @@ def sizes(folder: Path) -> None:
     standard = WORKLOADS["standard"]
     prepare(folder, standard, SMALL_MODEL)
     print(f"distilgpt2, standard: {time_aligner(folder, standard, 3, model=SMALL_MODEL)}", flush=True)
-    # Rows that start alike would share their prompt's work, so no two do.
-    records = [json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()]
-    distinct = ({"text": f"{i} {record['text'].split(' ', 1)[1]}"} for i, record in enumerate(records * 10))
-    (many := folder / "many.jsonl").write_text("".join(json.dumps(record) + "\n" for record in distinct))
-    more = f"actor.model.ppo.num_rollout_samples={10 * ROLLOUTS}", f"actor.model.global_batch_size={10 * ROLLOUTS}"
-    result = time_aligner(folder, standard, 2, *more, f"actor.model.data.data_prefix.train={many}", model=SMALL_MODEL)
-    print(f"ten times the rollouts: {result}", flush=True)
     longer = replace(standard, new_tokens=10 * standard.new_tokens)
     print(f"ten times the response length: {time_aligner(folder, longer, 2, model=SMALL_MODEL)}", flush=True)
+    prepare(folder, standard, SMALL_MODEL, steps=10)
+    more = f"actor.model.ppo.num_rollout_samples={10 * ROLLOUTS}", f"actor.model.global_batch_size={10 * ROLLOUTS}"
+    print(f"ten times the rollouts: {time_aligner(folder, standard, 2, *more, model=SMALL_MODEL)}", flush=True)
 
 
 def main() -> None:

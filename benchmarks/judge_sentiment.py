@@ -1,6 +1,6 @@
-"""Judges a run of the `sentiment` recipe with plain transformers, and can draw its curve.
+"""Judges a run of the `sentiment` recipe with plain transformers.
 
-python benchmarks/judge_sentiment.py RUN [--prompts FILE.jsonl] [--curve docs/sentiment.svg]
+python benchmarks/judge_sentiment.py RUN [--prompts FILE.jsonl]
 """
 
 import argparse
@@ -39,34 +39,10 @@ def sample(policy: Any, reference: Any, tokenizer: Any, prompts: list[str], leng
     return texts, kl / len(prompts)
 
 
-def draw(rows: list[dict[str, float]], path: Path) -> None:
-    parts = ['<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 240" font-family="sans-serif" font-size="12">']
-    parts.append('<rect width="760" height="240" fill="white"/>')
-    for left, title, name, ticks in ((40, "Reward", "reward", range(-2, 5, 2)), (420, "KL", "kl", range(0, 13, 4))):
-
-        def place(step: float, value: float, left: int = left, ticks: range = ticks) -> tuple[float, float]:
-            height = (value - ticks[0]) / (ticks[-1] - ticks[0])
-            return round(left + 320 * step / rows[-1]["step"], 1), round(200 - 165 * height, 1)
-
-        parts.append(f'<text x="{left}" y="20"><tspan font-weight="bold">{title}</tspan> by step: ')
-        parts.append('<tspan fill="#2563eb">rollouts</tspan>, <tspan fill="#c2410c">validation</tspan></text>')
-        for tick in ticks:
-            x, y = place(0, tick)
-            parts.append(f'<path d="M{x} {y}h320" stroke="#ddd"/><text x="{x - 22}" y="{y + 4}">{tick}</text>')
-        for split, colour in (("rollout", "#2563eb"), ("val", "#c2410c")):
-            points = [place(row["step"], row[key]) for row in rows if (key := f"{split}/{name}") in row]
-            line = " ".join(f"{x},{y}" for x, y in points)
-            parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        for step in (row["step"] for row in rows if "val/reward" in row):
-            parts.append(f'<text x="{place(step, 0)[0]}" y="222" text-anchor="middle">{step}</text>')
-    path.write_text("\n".join([*parts, "</svg>", ""]))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--prompts", type=Path, help="default: the run's validation prompts")
-    parser.add_argument("--curve", type=Path)
     parser.add_argument("--only-after", action="store_true")
     arguments = parser.parse_args()
     actor = arguments.run / "actor"
@@ -85,8 +61,6 @@ def main() -> None:
         pairs = [pair for words in responses for pair in pairwise(words)]
         variety = len(set(pairs)) / len(pairs)
         print(f"{name}: P(positive) {positive / SAMPLES:.3f}, KL {kl:.2f}, distinct word pairs {variety:.0%}")
-    if arguments.curve:
-        draw([json.loads(line) for line in (actor / "metrics.jsonl").read_text().splitlines()], arguments.curve)
 
 
 if __name__ == "__main__":

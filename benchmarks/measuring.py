@@ -45,13 +45,15 @@ def quiet() -> None:
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 
-def prepare(folder: Path, workload: Workload, model: str = MODEL) -> None:
-    """Writes the prompts, and a reward model with a random head."""
+def prepare(folder: Path, workload: Workload, model: str = MODEL, steps: int = 1) -> None:
+    """Writes distinct prompts for `steps`, and a reward model with a random head."""
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    (folder / "prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in workload.records(tokenizer)))
+    (folder / "prompts.jsonl").write_text(
+        "".join(json.dumps(record) + "\n" for record in workload.records(tokenizer, steps))
+    )
     if not (folder / "reward").exists():
         torch.manual_seed(0)
         reward = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, dtype=torch.float32)

@@ -13,7 +13,7 @@ from workload import ROLLOUTS, WORKLOADS
 
 # aligner tunes malloc itself, so TRL gets the same help.
 _TRL_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "TRL_EXPERIMENTAL_SILENCE": "1"}
-_TRL_MICRO_BATCHES = {"standard": [4, 8, 16], "grouped": [4, 8, 16], "chat": [1, 2, 4]}
+_TRL_MICRO_BATCHES = {"standard": [4, 8, 16], "grouped": [4, 8], "chat": [2, 4]}
 _STEPS_AHEAD = 4
 
 
@@ -40,6 +40,7 @@ def compare(folder: Path, name: str, ours: Result, arguments: argparse.Namespace
 
 def generate_ahead(folder: Path, every_step: Result) -> None:
     """The first generation is the warm-up, and the second is measured."""
+    prepare(folder, WORKLOADS["standard"], steps=_STEPS_AHEAD)
     setting = f"actor.model.ppo.buffer.generate_samples={_STEPS_AHEAD * ROLLOUTS}"
     ahead = time_aligner(folder, WORKLOADS["standard"], 2 * _STEPS_AHEAD, setting, warm_up=_STEPS_AHEAD)
     saved = 1 - ahead.phases["generate"] / every_step.phases["generate"]

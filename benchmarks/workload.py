@@ -1,6 +1,7 @@
 """The workloads that both sides of `versus_trl.py` run."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the shape of policy, reference, critic and reward model alike
@@ -32,19 +33,20 @@ class Workload:
     samples: int = 1  # of each prompt
     chat: bool = False  # templated prompts, and responses that end when the model ends them
 
-    def records(self, tokenizer: Any) -> list[dict[str, Any]]:
+    def records(self, tokenizer: Any, steps: int = 1) -> list[dict[str, Any]]:
         """Each prompt starts at another place in the text, so that they share no more than their template."""
         count, ids = ROLLOUTS // self.samples, tokenizer(" ".join([TEXT] * 2)).input_ids
         records: list[dict[str, Any]] = []
-        for i in range(count):
+        for step, i in product(range(steps), range(count)):
+            start = 5 * i + step % 5 + 80 * (step // 5)
             length = round(self.shortest + (self.longest - self.shortest) * i / (count - 1))
             if self.chat:
                 task = TASKS[i % len(TASKS)]
                 length -= len(tokens_of({"messages": [{"role": "user", "content": f"\n\n{task}"}]}, tokenizer))
-                text = f"{tokenizer.decode(ids[5 * i : 5 * i + length])}\n\n{task}" if length > 0 else "Hello"
+                text = f"{tokenizer.decode(ids[start : start + length])}\n\n{task}" if length > 0 else "Hello"
                 records.append({"messages": [{"role": "user", "content": text}]})
             else:
-                records.append({"text": tokenizer.decode(ids[5 * i : 5 * i + length])})
+                records.append({"text": tokenizer.decode(ids[start : start + length])})
                 assert len(tokens_of(records[-1], tokenizer)) == length
         return records
 
