@@ -12,15 +12,15 @@ from measuring import OutOfMemory, Result, peak_memory, prepare, quiet, time_ali
 from workload import ROLLOUTS, WORKLOADS
 
 # aligner tunes malloc itself, so TRL gets the same help.
-_TRL_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "TRL_EXPERIMENTAL_SILENCE": "1"}
+_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_ARENA_MAX": "1"}
 _TRL_MICRO_BATCHES = {"standard": [4, 8, 16], "grouped": [4, 8], "chat": [2, 4]}
 _STEPS_AHEAD = 4
 
 
-def time_trl(python: str, folder: Path, name: str, steps: int, micro_batch: int) -> Result:
+def time_trl(python: str, folder: Path, name: str, steps: int, micro_batch: int, malloc: dict[str, str]) -> Result:
     command = [python, str(Path(__file__).with_name("trl_peer.py")), str(folder), name]
     command += [f"--steps={steps}", f"--micro-batch={micro_batch}"]
-    environment = _TRL_ENVIRONMENT | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    environment = malloc | {"TRL_EXPERIMENTAL_SILENCE": "1", "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     gib = peak_memory(command, folder / "trl.log", environment)
     measured = json.loads((folder / "trl.json").read_text())
     return Result(fmean(measured["seconds"][1:]), fmean(measured["response_tokens"][1:]), gib, {})
@@ -30,12 +30,15 @@ def compare(folder: Path, name: str, ours: Result, arguments: argparse.Namespace
     theirs = {}
     for size in arguments.trl_micro_batches or _TRL_MICRO_BATCHES[name]:
         with suppress(OutOfMemory):
-            theirs[size] = time_trl(arguments.trl_python, folder, name, arguments.steps, size)
+            theirs[size] = time_trl(arguments.trl_python, folder, name, arguments.steps, size, _MALLOC)
         print(f"{name}, TRL at micro-batch {size}: {theirs.get(size, 'out of memory')}", flush=True)
     ratio = ours.rate / max(result.rate for result in theirs.values())
     print(f"{name}: {ratio:.2f} times the response tokens per second of TRL at its best setting")
-    if ROLLOUTS in theirs:
-        print(f"{name}: {ours.gib / theirs[ROLLOUTS].gib:.0%} of TRL's memory at micro-batch {ROLLOUTS}", flush=True)
+    if ROLLOUTS in theirs:  # that help costs memory, so the lesser of the two peaks counts
+        untuned = time_trl(arguments.trl_python, folder, name, 2, ROLLOUTS, {})
+        print(f"{name}, TRL at micro-batch {ROLLOUTS} with malloc's defaults: {untuned}")
+        share = ours.gib / min(untuned.gib, theirs[ROLLOUTS].gib)
+        print(f"{name}: {share:.0%} of TRL's memory at micro-batch {ROLLOUTS}", flush=True)
 
 
 def generate_ahead(folder: Path, every_step: Result) -> None:

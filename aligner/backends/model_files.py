@@ -1,9 +1,12 @@
 """What a model's config and tokenizer say about it. Nothing here loads weights, so mistakes show early."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from huggingface_hub import constants, try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -31,13 +34,13 @@ class ModelFiles:
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What `train-reward` and `convert` store in config.json. docs/outputs.md describes it."""
+        """What `train-reward` and `convert` store in config.json. docs/reward-models.md describes it."""
         return getattr(self.config, "aligner", None) or {}
 
     @property
     def ending(self) -> Ending | None:
         stored = self.notes.get("ending")
-        return Ending(stored["text"], tuple(stored["strays"])) if stored else None
+        return Ending(stored["text"], tuple(stored["strays"]), stored["before_reply"]) if stored else None
 
     @property
     def is_decoder(self) -> bool:
@@ -96,6 +99,23 @@ def open_model(name: str | None, key: str, purpose: Purpose, max_length: int | N
         raise UserError(f"{origin} has format version {files.notes['format_version']}. Upgrade aligner to read it.")
     _check_purpose(files)
     return files
+
+
+def check_weights_are_there(files: ModelFiles) -> None:
+    """In a folder, or in the cache when the Hub is switched off."""
+    folder, remedy = Path(files.source), "Give a whole model."
+    if not folder.is_dir() and constants.HF_HUB_OFFLINE:
+        folder = Path(str(try_to_load_from_cache(files.source, "config.json"))).parent
+        remedy = "It is not whole in the cache: run `aligner check --cluster` with the network and no HF_HUB_OFFLINE."
+    if files.archive or not folder.is_dir():
+        return
+    if not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        raise UserError(f"{files.origin} holds no weights. {remedy}")
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # loading names an index that is damaged
+        listed = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()
+        missing = sorted(name for name in set(listed) if not (folder / name).is_file())
+        if missing and not (folder / "model.safetensors").is_file():
+            raise UserError(f"{files.origin} lacks {missing[0]}, which its index lists. {remedy}")
 
 
 def with_weights(files: ModelFiles) -> ModelFiles:

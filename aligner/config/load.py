@@ -1,7 +1,10 @@
 """Composes a config with Hydra from the defaults, a config file and overrides."""
 
 import json
-from collections.abc import Sequence
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -47,17 +50,16 @@ def load_config(kind: type[T], overrides: Sequence[str] = (), name: str | None =
     try:
         config = _compose(defaults, None)
         OmegaConf.set_struct(config, False)  # check_keys refuses unknown keys, with a better message
-        shipped = dict(flatten(_plain(config)))
         for text in presets:
             _apply_preset(config, text.partition("=")[2], roles)
         base = _plain(config)
         if name or folder:
-            file = dict(flatten(_plain(_compose(name or defaults, folder))))
-            # A file that builds on ours brings our defaults along, and those must not undo the preset.
-            inherited = shipped.keys() <= file.keys()
-            for key, value in file.items():
-                if not (inherited and key in shipped and value == shipped[key]):
-                    _set(config, base, key, value, f"{key}={value}")
+            file = _compose(name or defaults, folder)
+            if presets:  # a file that builds on ours brings our defaults along, and those must not undo a preset
+                with _recipes_alone() as recipes:
+                    file = _compose(name or defaults, folder, recipes)
+            for key, value in flatten(_plain(file)):
+                _set(config, base, key, value, f"{key}={value}")
         for text in overrides:
             if text not in presets:
                 _set(config, base, *_parse(text), text)
@@ -91,15 +93,26 @@ def _register_resolvers() -> None:
     OmegaConf.register_new_resolver("size_in_archive", _size_in_archive, replace=True)
 
 
-def _compose(name: str, folder: str | None) -> DictConfig:
-    shipped = examples_dir() / "conf"
-    root = Path(folder).resolve() if folder else shipped
+@contextmanager
+def _recipes_alone() -> Iterator[Path]:
+    """examples/conf, with its files of defaults empty."""
+    empty = {defaults for defaults, _ in KINDS.values()}
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in (examples_dir() / "conf").glob("*.yaml"):
+            Path(scratch, path.name).write_text("{}" if path.stem in empty else path.read_text())
+        yield Path(scratch)
+
+
+def _compose(name: str, folder: str | None, ours: Path | None = None) -> DictConfig:
+    shipped = ours or examples_dir() / "conf"
+    root = Path(folder).resolve() if folder and Path(folder).resolve() != examples_dir() / "conf" else shipped
     file = root / f"{name.removesuffix('.yaml')}.yaml"
     if not file.is_file():
         there = ", ".join(sorted(path.stem for path in root.glob("*.yaml"))) or "no configs"
         raise UserError(f"--config-name {name}: {root} has {there}. Name one, or give a folder with --config-path.")
     try:
-        with initialize_config_dir(str(file.parent), version_base="1.3"):
+        with initialize_config_dir(str(file.parent), version_base="1.3"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*missing `_self_`")  # as in NeMo-Aligner's own files
             return compose(file.stem, [f"hydra.searchpath=[{json.dumps(f'file://{shipped}', ensure_ascii=False)}]"])
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{file}: {' '.join(str(error).split('Config search path')[0].split())}") from None
@@ -120,10 +133,10 @@ def _apply_preset(config: DictConfig, name: str, roles: dict[str, str]) -> None:
 
 
 def _size_in_archive(model: str | None, key: str) -> int:
-    if model is None or not is_nemo(model):
-        return 1
-    with open_archive(Path(model).expanduser()) as archive:
-        return archive.config.get(key) or 1
+    if model is not None and is_nemo(model):
+        with suppress(UserError), open_archive(Path(model).expanduser()) as archive:  # the model's own check names it
+            return archive.config.get(key) or 1
+    return 1
 
 
 def _parse(text: str) -> tuple[str, Any]:

@@ -1,24 +1,37 @@
 """Finds the prompt in a record, in the layouts of NeMo-Aligner, TRL, verl, OpenRLHF, Alpaca and ShareGPT."""
 
+import ast
 import json
+import logging
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 from aligner.data.record import Record
-from aligner.data.tables import column_name
+from aligner.data.tables import HOLDS_MESSAGES, column_name, parsed
 from aligner.errors import UserError
 
+log = logging.getLogger(__name__)
 Messages = list[dict[str, Any]]
 Content = str | Messages
 
 _AS_IT_STANDS = ("text", "prompt", "prompts", "prompt_text")
 _CONVERSATIONS = ("messages", "conversations", "conversation", "context_messages", "chat")
 _ASKED = ("instruction", "question", "query", "problem")
+_SYSTEM = ("system", "system_prompt")
 _PROMPTS = _AS_IT_STANDS + _CONVERSATIONS + _ASKED
-_REPLIES = (("chosen", "rejected"), ("chosen_response", "rejected_response"), ("response_chosen", "response_rejected"))
+_REPLY = ("response", "completion", "output", "answer", "reply")
+_REPLIES = (
+    ("chosen", "rejected"),
+    ("accepted", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+)
 COLUMNS = (*_PROMPTS, "input", *(name for pair in _REPLIES for name in pair))
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_REPLY_OR_LABEL = re.compile("label|rating|score|chosen|reject|accept|respon|completion|output|answer|reply")
 _ASSISTANT_TURN = "\n\nAssistant:"  # in hh-rlhf's transcripts
 
 
@@ -61,11 +74,8 @@ class Finder:
         content = self._own_prompt(record)
         if content is None:
             content = self._shared_start(record)
-        if isinstance(content, list):
-            while content and content[-1]["role"] == "assistant":
-                content = content[:-1]
-            if not content:
-                raise UserError(f"{record.place}: the conversation holds only answers. Add a message to respond to.")
+        if not (content := _before_answer(content)):
+            raise UserError(f"{record.place}: the conversation holds only answers. Add a message to respond to.")
         return content
 
     def pair(self, record: Record) -> tuple[Content, Content] | None:
@@ -74,17 +84,35 @@ class Finder:
         if names is None:
             return None
         prompt = self._own_prompt(record)
-        chosen, rejected = (_completed(prompt, _content(record, name)) for name in names)
+        chosen, rejected = (_content(record, name) for name in names)
+        if isinstance(prompt, str) and all(isinstance(r, str) and r.startswith(prompt) for r in (chosen, rejected)):
+            return chosen, rejected
+        chosen, rejected = (self._with_system(record, _completed(prompt, reply)) for reply in (chosen, rejected))
         return chosen, rejected
+
+    def stated_prompt(self, record: Record) -> str:
+        """The text of a prompt that has a column apart from its replies, or nothing."""
+        columns = self._columns(record)
+        prompt = self._own_prompt(record) if columns.replies or set(_REPLY) & set(columns.names) else None
+        return prompt if isinstance(prompt, str) else ""
+
+    def is_bare(self, record: Record) -> bool:
+        """Whether it is one whole text, with no column that looks like a reply or a label."""
+        names = self._columns(record).names
+        others = (name for name in names if _REPLY_OR_LABEL.search(name))
+        return (self.prompt_key is not None or "text" in names) and not any(others)
 
     def sample(self, record: Record) -> Content:
         """The prompt with the record's response, if that has a column of its own."""
         prompt = self._own_prompt(record)
         if prompt is None:
             raise self._no_prompt(record)
-        for name in ("response", "completion", "output"):
-            if record.fields.get(column := self._columns(record).names.get(name, "")):
-                return _completed(prompt, _content(record, column))
+        names = self._columns(record).names
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            return prompt
+        for name in _REPLY[: 3 if "text" in names else None]:  # beside a whole text, an answer is the right one
+            if name in names and record.fields[names[name]] is not None and names[name] != self.prompt_key:
+                return _completed(prompt, _content(record, names[name]))
         return prompt
 
     def value(self, record: Record, key: str) -> Any:
@@ -103,7 +131,23 @@ class Finder:
             prompts = prompts or [name for name in key if column_name(name) == "input"]
             replies = next(((names[a], names[b]) for a, b in _REPLIES if a in names and b in names), None)
             known = self._known[key] = _Columns(names, tuple(prompts), replies)
+            self._warn_of_unread(record, known)
         return known
+
+    def _warn_of_unread(self, record: Record, columns: _Columns) -> None:
+        kinds = {column_name(name) for name in ([self.prompt_key] if self.prompt_key else columns.prompts)}
+        unread = {"context"} | ({"input"} if "instruction" not in kinds else set())
+        as_it_stands = kinds & set(_AS_IT_STANDS) and all(type(record.fields[name]) is str for name in columns.prompts)
+        unread |= set(_SYSTEM) if as_it_stands and not self.as_chat else set()
+        if names := sorted(columns.names[name] for name in unread - kinds if name in columns.names):
+            log.warning("%s: no model sees %s. If one should, write it into the prompt.", record.place, _listed(names))
+
+    def _with_system(self, record: Record, content: Content) -> Content:
+        given = (self.value(record, name) for name in _SYSTEM if name in self._columns(record).names)
+        system = next((text for text in given if text and isinstance(text, str)), None)
+        if system is None or isinstance(content, str) or content[0]["role"] == "system":
+            return content
+        return [{"role": "system", "content": system}, *content]
 
     def _own_prompt(self, record: Record) -> Content | None:
         columns = self._columns(record)
@@ -133,19 +177,20 @@ class Finder:
             return record.fields[columns.names[column]] if column in columns.names else None
 
         kind = name if name in _PROMPTS else column_name(name)
-        system = other("system") if isinstance(other("system"), str) else ""
-        opening = [{"role": "system", "content": system}] if system else []
         if isinstance(content, list):
-            return content if content[0]["role"] == "system" else opening + content
+            return self._with_system(record, content)
         if kind == "instruction" and isinstance(extra := other("input"), str) and extra.strip():
             content = f"{content}\n\n{extra}"
         if kind in _AS_IT_STANDS and not self.as_chat:
             return content
-        history = other("history") if isinstance(other("history"), list) else []
-        if not all(isinstance(turn, list) and list(map(type, turn)) == [str, str] for turn in history):
+        history = other("history") or []
+        for parse in (json.loads, ast.literal_eval):  # a table's cell
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                history = parse(history) if isinstance(history, str) else history
+        if type(history) is not list or not all(type(t) is list and list(map(type, t)) == [str, str] for t in history):
             raise UserError(f'{record.place}: "history" is not a list of [question, answer] pairs. Mend it.')
-        opening += [{"role": ("user", "assistant")[i], "content": turn[i]} for turn in history for i in (0, 1)]
-        messages = [*opening, {"role": "user", "content": content}]
+        earlier = [{"role": ("user", "assistant")[i], "content": turn[i]} for turn in history for i in (0, 1)]
+        messages: Any = self._with_system(record, [*earlier, {"role": "user", "content": content}])
         return messages if (self.has_template if self.as_chat is None else self.as_chat) else joined(messages)
 
     def _shared_start(self, record: Record) -> Content:
@@ -177,7 +222,15 @@ def _content(record: Record, name: str) -> Content:
     return _checked(record, name, [value] if isinstance(value, dict) else value)
 
 
+def _before_answer(content: Any) -> Any:
+    while isinstance(content, list) and content and content[-1]["role"] == "assistant":
+        content = content[:-1]
+    return content
+
+
 def _checked(record: Record, name: str, value: Any) -> Content:
+    if isinstance(value, str) and HOLDS_MESSAGES.match(value) and isinstance(value := parsed(value), str):
+        raise UserError(f'{record.place}: "{name}" looks like a conversation, but is not valid JSON. Mend it.')
     if isinstance(value, list):
         if messages_problem(value) or any(m["role"] not in ("system", "user", "assistant") for m in value):
             value = [_message(message) for message in value]
@@ -205,5 +258,5 @@ def _completed(prompt: Content | None, reply: Content) -> Content:
         return reply
     if isinstance(prompt, str) and isinstance(reply, str):
         return prompt + reply
-    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _before_answer(prompt)
     return opening + ([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)

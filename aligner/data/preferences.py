@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,11 @@ from aligner.data.records import data_files, read_records
 from aligner.data.tokenizer import TemplateError, Tokenizer
 from aligner.errors import UserError
 
+_REMEDY = (
+    "Give columns named chosen and rejected, or the two as `text` in records of their own, one after the other. "
+    "For labelled texts, set model.reward_model_type=regression."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Written:
@@ -27,6 +33,8 @@ class Written:
     place: str
     texts: tuple[str, ...]
     templated: bool
+    conversation: bool
+    prompt: str  # the same for samples that must not be on both sides of a split
     labels: tuple[float, ...] = ()  # NaN where one is missing
 
 
@@ -35,22 +43,23 @@ class Sample:
     rows: tuple[np.ndarray, ...]
     labels: tuple[float, ...]
     lengths: tuple[int, ...]  # of the texts, in characters
+    prompt: str
 
 
 def read_pairs(paths: Sequence[Path], finder: Finder, tokenizer: Tokenizer) -> Iterator[Written]:
     """A record that is no pair is the chosen text, and the next one the rejected, as in NeMo-Aligner's files."""
     for path in data_files(paths):
-        records = read_records(path, finder.columns)
+        records, alike = read_records(path, finder.columns), []
         for record in records:
             if (pair := finder.pair(record)) is None:
                 second = next(records, None)
-                if second is None or finder.pair(second) or {"label", "rating", "score"} & set(record.fields):
-                    raise UserError(
-                        f"{record.place} is not part of a pair. Give chosen and rejected as columns, or as unlabelled "
-                        "records in turn. For labelled texts, set model.reward_model_type=regression."
-                    )
+                if second is None or not (finder.is_bare(record) and finder.is_bare(second)):
+                    raise UserError(f"{record.place} is not part of a pair, with {list(record.fields)[:12]}. {_REMEDY}")
                 pair = finder.sample(record), finder.sample(second)
-            yield _written(record, pair, tokenizer)
+                alike.append(_prompt_of(pair) != _prompt_of(pair[:1]) or not isinstance(pair[0], str))
+            yield _written(record, pair, tokenizer, prompt=finder.stated_prompt(record))
+        if 2 * sum(alike) < len(alike):
+            raise UserError(f"{path}: most texts do not start as the next does, so they are no pairs. {_REMEDY}")
 
 
 def read_labelled(
@@ -64,7 +73,7 @@ def read_labelled(
                     f"{record.place}: {key} is {json.dumps(finder.value(record, key))[:40]}. Give a number or a list "
                     "of them, at least one not missing, or name their column with model.data.label_key."
                 )
-            yield _written(record, (finder.sample(record),), tokenizer, labels)
+            yield _written(record, (finder.sample(record),), tokenizer, labels, finder.stated_prompt(record))
 
 
 def tokenized(written: Sequence[Written], tokenizer: Tokenizer, ending: Ending, context: int) -> list[Sample]:
@@ -82,7 +91,7 @@ def tokenized(written: Sequence[Written], tokenizer: Tokenizer, ending: Ending, 
             if (longest := max(map(len, rows))) > context:
                 skipped.setdefault(sample.path, []).append(f"{sample.place} ({longest} tokens)")
             else:
-                samples.append(Sample(rows, sample.labels, tuple(map(len, sample.texts))))
+                samples.append(Sample(rows, sample.labels, tuple(map(len, sample.texts)), sample.prompt))
     for path, places in skipped.items():
         warn_of_skipped(path, places, f"Raise model.encoder_seq_length={context} to use them.")
     return samples
@@ -96,7 +105,7 @@ def samples_digest(samples: Sequence[Sample]) -> str:
 
 
 def _written(
-    record: Record, contents: Sequence[Content], tokenizer: Tokenizer, labels: tuple[float, ...] = ()
+    record: Record, contents: Sequence[Content], tokenizer: Tokenizer, labels: tuple[float, ...] = (), prompt: str = ""
 ) -> Written:
     def text(content: Content) -> str:
         if isinstance(content, str):
@@ -107,8 +116,17 @@ def _written(
         texts = tuple(map(text, contents))
     except TemplateError as error:
         raise UserError(f"{record.place}: the chat template refuses it: {error}. Mend the messages.") from None
-    templated = isinstance(contents[0], list) and tokenizer.template is not None
-    return Written(record.path, f"{record.unit} {record.line}", texts, templated, labels)
+    place, conversation = f"{record.unit} {record.line}", isinstance(contents[0], list)
+    templated = conversation and tokenizer.template is not None
+    return Written(record.path, place, texts, templated, conversation, prompt or _prompt_of(contents), labels)
+
+
+def _prompt_of(contents: Sequence[Content]) -> str:
+    """A conversation's first question, or the lines or words that a pair starts with. Else the first text itself."""
+    if isinstance(first := contents[0], list):
+        return next((message for message in first if message["role"] == "user"), first[0])["content"]
+    shared = os.path.commonprefix(list(map(str, contents))) if len(contents) > 1 else ""
+    return shared.rpartition("\n")[0] or shared.rpartition(" ")[0] or (shared if len(shared) > 8 else first)
 
 
 def _labels(value: Any, missing: float) -> tuple[float, ...]:

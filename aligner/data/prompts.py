@@ -93,6 +93,7 @@ class Prompts(Sequence[Prompt]):
         self._rules = rules
         self._sources: list[bytes] = []
         self._lines, self._bounds = array("q"), array("q")
+        self.hashes = array("q")  # equal for equal prompts
         self._starts: list[int] = []  # of each file
         self._files: list[tuple[Path, str]] = []
 
@@ -123,12 +124,15 @@ class Prompts(Sequence[Prompt]):
         self._sources.append(record.source.encode())
         self._lines.append(record.line)
         self._bounds.append(most_tokens)
+        self.hashes.append(hash(str(self._rules.finder.prompt(record))))
 
     def remove(self, indices: Sequence[int]) -> None:
         keep = np.ones(len(self), bool)
         keep[list(indices)] = False
         self._sources = [source for source, kept in zip(self._sources, keep.tolist(), strict=True) if kept]
-        self._lines, self._bounds = (array("q", np.array(a)[keep].tobytes()) for a in (self._lines, self._bounds))
+        self._lines, self._bounds, self.hashes = (
+            array("q", np.array(numbers)[keep].tobytes()) for numbers in (self._lines, self._bounds, self.hashes)
+        )
         self._starts = [int(keep[:start].sum()) for start in self._starts]
 
     def longest(self) -> list[Prompt]:
@@ -176,13 +180,22 @@ def warn_of_skipped(path: Path, places: list[str], advice: str) -> None:
         log.warning("%s: skipped %d too long: %s. %s", path, len(places), listed, advice)
 
 
-def held_out(count: int, most: int, seed: int) -> list[int]:
-    """Which of `count` records serve for validation where it has no file: a tenth, and at most `most`."""
-    return sorted(np.random.default_rng([seed, 5]).choice(count, min(count // 10, most), replace=False).tolist())
+def held_out(prompts: Sequence[int], most: int, seed: int) -> list[int]:
+    """The records that leave training where validation has no file: all that have one of a tenth of the prompts.
+
+    `prompts` has a hash for each record. At most `most` prompts are chosen, and the hashes' values do not matter.
+    """
+    firsts = np.sort(np.unique(hashes := np.asarray(prompts), return_index=True)[1])
+    chosen = np.random.default_rng([seed, 5]).choice(firsts, min(len(firsts) // 10, most), replace=False)
+    return np.flatnonzero(np.isin(hashes, hashes[chosen])).tolist()
 
 
 def warn_of_held_out(held: int, count: int, kind: str) -> None:
-    outcome = f"{held} of the {count} {kind} are held out" if held else f"{count} {kind} are too few to hold any out"
+    outcome = (
+        f"{held} of the {count} {kind} are held out"
+        if held
+        else f"the {count} {kind} have too few distinct prompts to hold any out"
+    )
     log.warning("model.data.data_prefix.validation names no file, and %s for validation.", outcome)
 
 

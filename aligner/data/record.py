@@ -22,13 +22,17 @@ class Record:
     @classmethod
     def of(cls, path: Path, line: int, fields: dict[str, Any], unit: str = "line") -> "Record":
         """Values that JSON has no type for, such as dates, become text."""
-        source = json.dumps(fields, ensure_ascii=False, default=str)
+        source = json.dumps(fields, ensure_ascii=False, default=_as_text)
         check_limits(record := cls(path, line, json.loads(source), source, unit))
         return record
 
     @property
     def place(self) -> str:
         return f"{self.path} {self.unit} {self.line}"
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def too_large(place: str) -> UserError:

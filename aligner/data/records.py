@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from aligner.data.record import MAX_RECORD_CHARACTERS, Record, check_limits, too_large
-from aligner.data.tables import csv_records, parquet_records
+from aligner.data.tables import column_name, csv_records, parquet_records
 from aligner.errors import UserError, first_line
 
+log = logging.getLogger(__name__)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # beside a Hub data set
 _MARKS = {
@@ -36,6 +39,11 @@ def data_files(paths: Sequence[Path]) -> list[Path]:
         inside = (file for file in sorted(path.rglob("*")) if file.is_file() and _is_data(file.relative_to(path)))
         if not (found := list(inside) if path.is_dir() else [path]):
             raise UserError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)}. Name the files.")
+        splits = {word for file in found for word in _SPLIT.findall(str(file.relative_to(path)).lower())}
+        if path.is_dir() and "train" in splits and len(splits) > 1:
+            log.warning(
+                "%s holds the splits %s, and all are read. Name the files of one.", path, ", ".join(sorted(splits))
+            )
         files += found
     return files
 
@@ -56,7 +64,7 @@ def read_records(path: Path, columns: Sequence[str] = ()) -> Iterator[Record]:
             if _suffix(path) in (".csv", ".tsv"):
                 yield from csv_records(path, file, columns)
             else:
-                yield from _json_records(path, file)
+                yield from _json_records(path, file, columns)
     except (OSError, UnicodeError, EOFError, zlib.error, csv.Error) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Give a whole file, with text in UTF-8.") from None
 
@@ -105,16 +113,18 @@ class _Text:
                 return self.text[self.at : self.at + 1]
 
 
-def _json_records(path: Path, file: IO[str]) -> Iterator[Record]:
+def _json_records(path: Path, file: IO[str], columns: Sequence[str]) -> Iterator[Record]:
     """Objects one after another, or in one list, however they are spread over lines."""
     text = _Text(file)
     in_list = text.peek() == "["
     text.at += in_list
+    first_line_number = text.line
     while (mark := text.peek()) and not (in_list and mark == "]"):
         record = _value(path, text)
         if in_list and text.peek() == ",":
             text.at += 1
-        wrapped = None if in_list or text.peek() else _wrapped(record)
+        alone = not in_list and record.line == first_line_number and not text.peek()
+        wrapped = _wrapped(record) if alone and not set(map(column_name, record.fields)) & set(columns) else None
         yield from wrapped or (record,)
     text.at += len(mark)
     if in_list and (not mark or text.peek()):
@@ -152,6 +162,6 @@ def _wrapped(record: Record) -> Iterator[Record] | None:
     """The records of a file that is one object with a list of them in it, as {"data": [...]}."""
     for name in ("data", "rows", "records", "items", "examples"):
         items: Any = record.fields.get(name)
-        if record.line == 1 and isinstance(items, list) and items and all(isinstance(item, dict) for item in items):
+        if isinstance(items, list) and items and all(isinstance(item, dict) for item in items):
             return (Record.of(record.path, i, item, "record") for i, item in enumerate(items, 1))
     return None

@@ -1,5 +1,6 @@
 """`aligner check`: every problem at once, a prompt as each model will see it, and what the run will need."""
 
+import math
 import os
 import shutil
 from collections import defaultdict
@@ -8,18 +9,19 @@ from pathlib import Path
 
 import psutil
 import torch
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import constants, list_repo_files, snapshot_download
 
 from aligner.backends.model_files import ModelFiles, with_weights
 from aligner.checkpoint.run_record import open_run
 from aligner.checkpoint.store import CheckpointStore
 from aligner.config.layout import layout_of
 from aligner.config.required import quick_problems
-from aligner.config.schema import RewardConfig, RoleConfig, RunConfig
+from aligner.config.schema import ActorConfig, RewardConfig, RoleConfig, RunConfig
 from aligner.errors import UserError, first_line, noting, printable, refuse
 from aligner.launch.estimate import GIB, Device, Work, disk_bytes, rank_bytes
 from aligner.launch.inspection import Inspection, inspect_roles, reward_ids
-from aligner.launch.wiring import share_machine, wanted_roles
+from aligner.launch.placement import LAUNCH_VARIABLE
+from aligner.launch.wiring import share_machine, wanted_roles, with_key
 from aligner.serving.function import RewardFunction
 from aligner.training.actor_data import PromptData
 
@@ -30,6 +32,8 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 def check(config: RunConfig, cluster: bool) -> None:
     """On a `cluster` each role has nodes of its own, and this machine's devices say nothing about theirs."""
     roles = wanted_roles(config)
+    if cluster and LAUNCH_VARIABLE not in os.environ:  # no job script has said yet how many ranks there are
+        roles = {role: _with_fewest_ranks(role_config) for role, role_config in roles.items()}
     found = inspect_roles(roles, named=True)
     problems = _merged([problem for role in roles for problem in _quick(roles[role], role)], found.problems)
     cluster = cluster or any(role.trainer.num_nodes > 1 for role in roles.values())
@@ -45,6 +49,15 @@ def check(config: RunConfig, cluster: bool) -> None:
             _fill_cache(files)
     refuse(problems)
     print("No problems found.")
+
+
+def _with_fewest_ranks(config: RoleConfig) -> RoleConfig:
+    model = config.model
+    ranks = model.tensor_model_parallel_size * model.pipeline_model_parallel_size * model.context_parallel_size
+    if isinstance(config, ActorConfig):
+        ranks = math.lcm(ranks, config.model.ppo.generation_tensor_parallel_size)
+    unset = config.trainer.num_nodes == config.trainer.devices == 1 and config.trainer.device_ids is None
+    return with_key(config, "trainer.devices", ranks) if unset else config
 
 
 def _quick(config: RoleConfig, role: str) -> list[str]:
@@ -66,8 +79,11 @@ def _check_start(config: RoleConfig, cluster: bool) -> None:
                 f"trainer.devices and device_ids need {wanted} GPUs, and PyTorch sees {torch.cuda.device_count()}. "
                 "Ask only for those, or add --cluster if the run is for other machines."
             )
+    folder = Path(config.exp_manager.explicit_log_dir)
+    there = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not (there.is_dir() and os.access(there, os.W_OK | os.X_OK)):
+        raise UserError(f"Cannot write {folder}: {there} is no folder that you may write to. Give another run_dir.")
     if not isinstance(config, RewardConfig):
-        folder = Path(config.exp_manager.explicit_log_dir)
         open_run(folder, config, started=bool(CheckpointStore(folder).steps()))
     elif config.reward_function:
         with closing(RewardFunction(config)):
@@ -125,7 +141,7 @@ def _needs(config: RunConfig, roles: dict[str, RoleConfig], found: Inspection, w
 
 def _fill_cache(files: ModelFiles) -> None:
     """So that compute nodes need no network, and no job waits for a conversion."""
-    if Path(with_weights(files).source).is_dir() or os.environ.get("HF_HUB_OFFLINE"):
+    if Path(with_weights(files).source).is_dir() or constants.HF_HUB_OFFLINE:
         return
     try:
         names = [name for name in list_repo_files(files.source) if "/" not in name]

@@ -12,7 +12,7 @@ from aligner.algorithm.readout import Readout
 from aligner.backends.architectures import check_layout
 from aligner.backends.hf.loading import outline
 from aligner.backends.hf.lora import target_layers
-from aligner.backends.model_files import ModelFiles, Purpose, open_model
+from aligner.backends.model_files import ModelFiles, Purpose, check_weights_are_there, open_model
 from aligner.config.layout import layout_of
 from aligner.config.required import MODEL_KEY
 from aligner.config.schema import ActorConfig, CriticConfig, RewardConfig, RoleConfig
@@ -93,9 +93,8 @@ def _inspect_model(role: str, config: RoleConfig, found: Inspection, prefix: str
         found.files[role] = open_model(name, key, _PURPOSES[role], model.encoder_seq_length)
     if (files := found.files.get(role)) is None:
         return
-    folder = Path(files.source)
-    if folder.is_dir() and not files.archive and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-        problems.append(f"{prefix}{files.origin} holds no weights. Give a whole model.")
+    with noting(problems, prefix):
+        check_weights_are_there(files)
     with noting(problems, prefix):
         check_layout(files, layout_of(config))
     with noting(problems, prefix):
@@ -159,7 +158,7 @@ def _check_disk(actor: ActorConfig, roles: Mapping[str, RoleConfig], found: Insp
         if found.work and role in found.files and not isinstance(config := roles[role], RewardConfig):
             folder = Path(config.exp_manager.explicit_log_dir).absolute()
             held = sum(file.stat().st_size for file in folder.glob("checkpoints/**/*") if file.is_file())
-            there = next(path for path in (folder, *folder.parents) if path.exists())
+            there = next(path for path in (folder, *folder.parents) if path.is_dir())
             more = max(0, disk_bytes(config, found.files[role], actor, found.work) - held)
             needed[there.stat().st_dev] = there, needed.get(there.stat().st_dev, (there, 0))[1] + more
     for folder, size in needed.values():

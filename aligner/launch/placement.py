@@ -76,8 +76,8 @@ def as_launched(config: Any) -> Any:
 
 def node_address() -> str:
     """The address at which the job's other nodes reach this one."""
-    if host := os.environ.get(HOST_VARIABLE):
-        return host
+    if host := os.environ.get(HOST_VARIABLE):  # an address, or the name of an interface
+        return next((a.address for a in psutil.net_if_addrs().get(host, ()) if a.family == socket.AF_INET), host)
     with suppress(KeyError, OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((os.environ["SLURM_LAUNCH_NODE_IPADDR"], 9))  # this picks a route, and sends nothing
         return probe.getsockname()[0]
@@ -92,7 +92,7 @@ def interface_of(address: str) -> str | None:
 
 
 def publish(path: Path, host: str, port: int, launch: str | None) -> None:
-    write_json(path, {"host": host, "port": port, "launch": launch})
+    write_json(path, {"host": host, "port": port, "launch": launch, "node": socket.gethostname()})
 
 
 def await_address(path: Path, launch: str, seconds: float, whose: str) -> tuple[str, int]:
@@ -102,6 +102,11 @@ def await_address(path: Path, launch: str, seconds: float, whose: str) -> tuple[
         with suppress(OSError, ValueError, KeyError, TypeError):
             os.listdir(path.parent)  # or NFS would remember for a minute that the file is not there
             if (address := json.loads(path.read_text()))["launch"] == launch:
+                if address["host"].startswith("127.") and address["node"] != socket.gethostname():
+                    raise UserError(
+                        f"{whose} is on {address['node']} at {address['host']}, which no other node can reach. Set "
+                        f"{HOST_VARIABLE} to the nodes' network interface, such as eth0."
+                    )
                 return address["host"], address["port"]
         time.sleep(0.1)
     raise UserError(

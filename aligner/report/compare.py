@@ -62,13 +62,17 @@ def _metrics(a: Metrics, b: Metrics, tolerance: float) -> Iterator[str]:
 def _weights(a: Path, b: Path, tolerance: float, role: str) -> Iterator[str]:
     if not (a.is_dir() and b.is_dir()):
         return
-    files_a, files_b = ([safe_open(path, "np") for path in sorted(run.glob("*.safetensors"))] for run in (a, b))
+    files_a, files_b = ([safe_open(path, "pt") for path in sorted(run.glob("*.safetensors"))] for run in (a, b))
     ours, theirs = ({name: file for file in files for name in list(file.keys())} for files in (files_a, files_b))
     for name in sorted(ours | theirs):
         if name not in ours or name not in theirs:
             yield f"the final {role}: only one run has the weight {name}"
-        elif difference := _values(ours[name].get_tensor(name), theirs[name].get_tensor(name), tolerance):
+        elif difference := _values(_weight(ours[name], name), _weight(theirs[name], name), tolerance):
             yield f"the final {role}: weight {name}{difference}"
+
+
+def _weight(file: Any, name: str) -> np.ndarray:
+    return file.get_tensor(name).float().numpy()  # numpy has no bf16
 
 
 def _values(a: Any, b: Any, tolerance: float) -> str | None:

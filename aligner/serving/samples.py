@@ -102,7 +102,9 @@ def _sample_texts(request: Tensors, files: ModelFiles) -> tuple[str, list[str], 
         pairs = zip(texts(request, "prompts"), texts(request, "responses"), strict=True)
         return "responses", [prompt + response for prompt, response in pairs], False
     if files.tokenizer.template is None:
-        return "messages", [joined(messages) for messages in _conversations(request)], False
+        gap = files.ending.before_reply if files.ending else "\n\n"
+        parts = ((joined(messages[:-1]), messages[-1]["content"]) for messages in _conversations(request))
+        return "messages", [prompt + gap + reply if prompt else reply for prompt, reply in parts], False
     rendered = []
     for i, messages in enumerate(_conversations(request)):
         try:

@@ -92,9 +92,9 @@ def read_prompts(config: ActorConfig, policy: ModelFiles) -> PromptData:
             validation = load_prompts(as_list(files.validation), rules)[: ppo.num_val_samples]
     refuse(problems)
     if config.trainer.ppo.val_check_interval and not files.validation:
-        chosen = held_out(len(train), ppo.num_val_samples, config.model.seed)
+        chosen = held_out(train.hashes, ppo.num_val_samples, config.model.seed)
         warn_of_held_out(len(chosen), len(train), "prompts")
-        validation = train.take(chosen)
+        validation = train.take(sorted({train.hashes[i]: i for i in reversed(chosen)}.values()))
         train.remove(chosen)
     if tokenizer.template and data.apply_chat_template is None:
         _warn_if_plain(train[0], policy)

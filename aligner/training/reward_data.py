@@ -1,5 +1,6 @@
 """Reads and checks what a reward model will train on, before any weights load."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from aligner.data.preferences import Sample, Written, read_labelled, read_pairs,
 from aligner.data.prompts import held_out, warn_of_held_out
 from aligner.errors import UserError
 
+log = logging.getLogger(__name__)
 _MOST_HELD_OUT = 1000
 
 
@@ -41,14 +43,20 @@ def read_reward_data(config: RewardTrainingConfig, files: ModelFiles) -> RewardD
                 f"{sample.path} {sample.place} is unlike {first.path} {first.place}. Give every sample as text or "
                 "every one as messages, and all the same number of labels."
             )
-    ending = Ending.of([text for sample in written for text in sample.texts], files.tokenizer)
+    ending = Ending.of([text for sample in written for text in sample.texts], files.tokenizer, first.conversation)
+    log.info("%s %s, as the model sees it: %.1000r", first.path, first.place, ending(first.texts[0]))
+    if files.tokenizer.template and not (first.templated or ending.text) and model.data.apply_chat_template is None:
+        log.warning(
+            "The model has a chat template, and the data is plain text, which is used as it stands. If PPO's prompts "
+            "will be conversations, set model.data.apply_chat_template to true; set it to false to confirm."
+        )
     train, validation = (tokenized(part, files.tokenizer, ending, files.context) for part in (written, kept_apart))
     if not train or (kept_apart and not validation):
         raise UserError(f"Every sample of a split is longer than model.encoder_seq_length={files.context}. Raise it.")
     if (highest := max(int(row.max()) for sample in train + validation for row in sample.rows)) >= files.embeddings:
         raise UserError(f"{files.origin} has no embedding for token {highest}, which the data holds. Remove it.")
     if steps.val_check_interval and not paths.validation:
-        chosen = dict.fromkeys(held_out(len(train), _MOST_HELD_OUT, model.seed))
+        chosen = dict.fromkeys(held_out([hash(sample.prompt) for sample in train], _MOST_HELD_OUT, model.seed))
         warn_of_held_out(len(chosen), len(train), "samples")
         train, validation = [s for i, s in enumerate(train) if i not in chosen], [train[i] for i in chosen]
     limit = steps.limit_val_batches

@@ -60,7 +60,7 @@ model:
   data:
     data_prefix:  # files or folders: JSON Lines, JSON, Parquet, CSV or TSV
       train: null
-      validation: null  # null holds a tenth of the training data out, up to 1000 samples
+      validation: null  # null holds a tenth of the prompts out, up to 1000, with all their samples
     prompt_key: null  # the column of prompts, or of whole texts; null finds it
     label_key: label  # for regression: the column with a number, or a list of them
     # Whether plain text becomes a user's turn in the chat template.

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from aligner.algorithm.readout import Readout
 from aligner.backends import chunks
@@ -109,3 +110,15 @@ def test_a_non_finite_loss_changes_nothing_and_earlier_steps_can_be_undone(model
     for backend in (failing, unbroken):
         backend.train_step(ROWS, raise_logprobs, 1.0)
     assert failing.digest() == unbroken.digest()
+
+
+def test_a_small_lora_update_in_bf16_survives_the_export(models, tmp_path):
+    settings = "model.peft.peft_scheme=lora", "model.optim.lr=1e-5"
+    backend = backends.policy(models.policy, *settings, compute=Compute(torch.device("cpu"), torch.bfloat16))
+    backend.export(tmp_path / "before")
+    backend.train_step([backends.row([1, 3, 4, 5, 2], 2)], lambda outputs, _: outputs[:, 0].sum(), 1.0)
+    backend.export(tmp_path / "after")
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name).model.layers[0] for name in ("before", "after")
+    )
+    assert (before.self_attn.v_proj.weight != after.self_attn.v_proj.weight).float().mean() > 0.9

@@ -142,3 +142,10 @@ def test_help_lists_the_keys_without_importing_torch(command):
     program = f"import sys, aligner.cli; aligner.cli.main(['{command}', '--help']); assert 'torch' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "explicit_log_dir" in result.stdout
+
+
+def test_a_file_of_the_users_beats_the_preset_even_with_our_default_value(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [sentiment, _self_]\ncritic: {trainer: {ppo: {host: 127.0.0.1}}}")
+    config = load_config(RunConfig, ["+preset=nemo_aligner", "reward.rm_model_file=gone.nemo"], "mine", str(tmp_path))
+    assert (config.critic.trainer.ppo.host, config.reward.inference.host) == ("127.0.0.1", "0.0.0.0")
+    assert (config.critic.trainer.ppo.max_steps, config.actor.trainer.ppo.max_steps) == (10_000, 18)

@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from aligner.data import records
 from aligner.data.content import Finder
 from aligner.data.preferences import read_labelled, read_pairs
+from aligner.data.prompts import held_out
 from aligner.data.record import Record
 from aligner.data.records import data_files, read_records
 from aligner.data.tokenizer import Tokenizer
@@ -56,6 +58,10 @@ FILES = {
     "semicolons.csv": table(";", "sep=;\n"),
     "pipes.csv.gz": gzip.compress(table("|", newline="\n").encode()),
     "titled.csv": table(",", "Our prompts, as of May,,\n,,\n\n") + ",\n\n",
+    "titled like a column.csv": table(",", "Prompts,\n"),
+    "spaced.csv": "Prompt, answer\n"
+    + "".join('"{}", "{}"\n'.format(*(v.replace('"', '""') for v in r.values())) for r in ROWS),
+    "low.json": "\n" + json.dumps({"data": ROWS}),
     "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
 }
 
@@ -153,7 +159,13 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, name, content, message)
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [
-        ([{"text": "ab"}, {"text": "ac"}], ("ab", "ac")),
+        ([{"text": "a b"}, {"text": "a c"}], ("a b", "a c")),
+        ([{"prompt": "a", "accepted": "ab", "rejected": "ac"}], ("ab", "ac")),
+        ([{"messages": chat("e", "g"), "chosen": "b", "rejected": "c"}], None),
+        (
+            [{"system": "g", "chosen": chat("e", "b"), "rejected": chat("e", "c")}],
+            ("<s>s:g.h:e.a:b.", "<s>s:g.h:e.a:c."),
+        ),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], ("ab", "ac")),
         ([{"prompt": "a", "chosen_response": "b", "rejected_response": "c"}], ("ab", "ac")),
         ([{"chosen": "ab", "rejected": "ac"}], ("ab", "ac")),
@@ -168,10 +180,64 @@ def test_a_pair_is_found_in_each_layout(tmp_path, rows, expected):
     assert pair.texts == (expected or ("<s>h:e.a:b.", "<s>h:e.a:c."))
 
 
-@pytest.mark.parametrize("rows", [[{"text": "a"}], [{"text": "a", "label": 1}] * 2])
+@pytest.mark.parametrize(
+    "rows",
+    [[{"text": "a"}], [{"text": "a b", "Label": 1}] * 2, [{"question": "a b"}] * 2, [{"text": "a b"}, {"text": "c d"}]],
+)
 def test_texts_that_are_no_pairs_are_refused(tmp_path, rows):
-    with pytest.raises(UserError, match="line 1 is not part of a pair"):
+    with pytest.raises(UserError, match="line 1 is not part of a pair|they are no pairs"):
         list(read_pairs([write(tmp_path, "a.jsonl", lines(rows))], Finder(), Tokenizer(tiny.tokenizer())))
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
+    with pytest.raises(UserError, match="no prompt is known among its fields .'sentence', 'type'"):
+        prompts(write(tmp_path, "a.csv", "sentence,type\nHello,other\nName a river,question\nGo,request\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("numpy.csv", table(rows=[{"messages": str(np.array(chat("e", "b", "g")))}])),
+        ("history.csv", table(rows=[{"instruction": "g", "history": [["e", "b"]]}])),
+        ("string.jsonl", lines([{"messages": json.dumps(chat("e", "b", "g"))}])),
+        ("examples.jsonl", lines([{"messages": chat("e", "b", "g"), "examples": [{"text": "a"}]}])),
+        ("bytes.parquet", parquet([{"question": b"g", "history": [["e", "b"]]}])),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_a_conversation_is_read_however_it_is_stored(tmp_path, name, content):
+    assert prompts(write(tmp_path, name, content)) == [chat("e", "b", "g")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", lines([{"instruction": "a", "context": "b"}]), "no model sees 'context'"),
+        ("a.jsonl", lines([{"prompt": "a", "system": "b"}]), "no model sees 'system'"),
+        ("a.tsv", 'prompt\tid\n"a\t1\nb"\t2\n', "line 2: a cell in quotes holds tabs"),
+    ],
+)
+def test_what_may_be_misread_gets_a_warning(tmp_path, caplog, name, content, message):
+    prompts(write(tmp_path, name, content))
+    assert message in caplog.text
+
+
+def test_a_folder_of_several_splits_gets_a_warning(tmp_path, caplog):
+    files = [write(tmp_path, name, lines(ROWS)) for name in ("test.jsonl", "train-0.jsonl")]
+    assert data_files([tmp_path]) == files and "the splits test, train" in caplog.text
+
+
+def test_a_labelled_answer_follows_its_question(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines([{"question": "e", "answer": "b", "label": 1}]))
+    assert next(read_labelled([path], Finder(), Tokenizer(tiny.tokenizer()), "label", -100)).texts == ("<s>h:e.a:b.",)
+
+
+def test_no_prompt_is_on_both_sides_of_a_hold_out(tmp_path):
+    rows = [{"chosen": chat(f"q{i % 30}", f"a{i}"), "rejected": chat(f"q{i % 30}", "b")} for i in range(120)]
+    pairs = read_pairs([write(tmp_path, "a.jsonl", lines(rows))], Finder(), Tokenizer(tiny.tokenizer()))
+    chosen = held_out([hash(pair.prompt) for pair in pairs], 100, seed=0)
+    assert (len(chosen), len({i % 30 for i in chosen})) == (12, 3)
+    assert chosen == held_out([-(i % 30) for i in range(120)], 100, seed=0)
 
 
 # Public files that are not ours to ship. Each one's count of records, and how its first prompt starts.

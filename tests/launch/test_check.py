@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from aligner.cli import main
-from aligner.launch.placement import Place, launched
+from aligner.errors import UserError
+from aligner.launch.placement import Place, await_address, launched, node_address, publish
 from tests.support import runs, tiny
 
 
@@ -75,3 +76,29 @@ def test_ranks_come_from_slurms_environment(monkeypatch, step, expected):
     for name, value in (given | {"JOB_ID": 5, "STEP_ID": step}).items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert launched() == expected
+
+
+def test_on_a_login_node_a_layout_gets_the_ranks_that_it_needs_and_in_a_job_it_does_not(check, monkeypatch):
+    code, out, _ = check("--cluster", "actor.model.tensor_model_parallel_size=2")
+    assert code == 0 and "actor: megatron on 2 ranks" in out
+    monkeypatch.setenv("ALIGNER_LAUNCH", "1")
+    assert check("--cluster", "actor.model.tensor_model_parallel_size=2")[0] == 2
+
+
+def test_a_folder_that_cannot_be_made_and_a_missing_shard_are_found(check, models, tmp_path):
+    folder = shutil.copytree(models.reward, tmp_path / "sharded")
+    (folder / "model.safetensors").rename(folder / "one.safetensors")
+    (folder / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}'
+    )
+    code, _, err = check(f"run_dir={models.prompts}/run", f"reward.rm_model_file={folder}")
+    assert code == 2 and "lacks two.safetensors" in err and f"{models.prompts} is no folder" in err
+
+
+def test_a_loopback_address_from_another_node_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ALIGNER_HOST", "lo")
+    publish(path := tmp_path / "address.json", node_address(), 1234, "7")
+    assert await_address(path, "7", 1, "The critic") == ("127.0.0.1", 1234)
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    with pytest.raises(UserError, match="no other node can reach. Set ALIGNER_HOST"):
+        await_address(path, "7", 1, "The critic")

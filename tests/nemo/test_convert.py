@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import AutoTokenizer
 
 from aligner.algorithm.readout import Readout
@@ -139,3 +140,24 @@ def test_the_preset_takes_the_layout_from_the_archive(tmp_path):
         ActorConfig, ["+preset=nemo_aligner", f"pretrained_checkpoint.restore_from_path={archive}"]
     ).model
     assert (model.tensor_model_parallel_size, model.pipeline_model_parallel_size) == (2, 1)
+
+
+def test_a_reward_model_gets_no_rope_scaling_as_in_nemo_aligner(tmp_path):
+    with tarfile.open(ARCHIVES / "reward.nemo") as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    with (tmp_path / "unpacked/model_config.yaml").open("a") as file:
+        file.write("scale_positional_embedding: true\n")
+    convert(tmp_path / "unpacked", tmp_path / "hf")
+    assert plain.classifier(tmp_path / "hf").config.rope_parameters["rope_type"] == "default"
+
+
+@pytest.mark.parametrize("symbols", [[], ["<extra_id_0>", "<extra_id_1>", "<extra_id_10>"]])
+def test_a_converted_tokenizer_gives_the_ids_of_sentencepiece(tmp_path, symbols):
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+    options |= {"vocab_size": 310, "remove_extra_whitespaces": False, "user_defined_symbols": symbols}
+    texts = [case["text"] for case in EXPECTED["policy"]]
+    SentencePieceTrainer.train(sentence_iterator=iter(texts), model_prefix=tmp_path / "own", **options)
+    convert(ARCHIVES / "policy.nemo", tmp_path / "hf", str(tmp_path / "own.model"))
+    ours, theirs = AutoTokenizer.from_pretrained(tmp_path / "hf"), SentencePieceProcessor(str(tmp_path / "own.model"))
+    for text in [*texts, " a  cafe ", "\n\nHuman:", "<extra_id_0>System\n<extra_id_1>User\n a<extra_id_10> bed"]:
+        assert ours(text).input_ids == theirs.encode(text) and ours.decode(theirs.encode(text)) == text

@@ -128,6 +128,9 @@ def test_serving_builds_the_ids_that_training_did(models, tmp_path, end):
     sampled = token_inputs([np.array([tiny.BOS, e, a, b, *rest]) for rest in ([], [tiny.EOS])])
     served = [row.tolist() for row in model_input(sampled, files, Options(), files.ending)[0]]
     assert served == [[tiny.BOS, e, ab, *([tiny.EOS] if end else [])]] * 2
+    turns = [{"role": "user", "content": "ea"}, {"role": "assistant", "content": "b"}]
+    conversation = {"messages": np.array([[json.dumps(turns).encode()]], object)}
+    assert end or model_input(conversation, files, Options(), files.ending)[0][0].tolist() == served[0]
 
 
 def test_the_result_scores_alike_everywhere_and_starts_a_run(models, start_critic, tmp_path):

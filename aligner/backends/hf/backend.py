@@ -138,6 +138,9 @@ class HFBackend:
             buffers = {name: buffer for name, buffer in self._model.named_buffers() if name in state}
             with as_os_error():
                 self._model.save_pretrained(folder, state_dict=gathered | buffers)
+                if self._adapters:  # the merged weights, whatever the frozen ones are held in
+                    self._model.config.dtype = torch.float32
+                    self._model.config.save_pretrained(folder)
                 self._spec.files.tokenizer.hf.save_pretrained(folder)
         if self._adapters:
             self._adapters.save(folder / "adapter", self._whole, writes)

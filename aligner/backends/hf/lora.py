@@ -84,16 +84,19 @@ class Adapters:
                 layer._disable_adapters = False
 
     def merged(self, whole: Any) -> Iterator[tuple[str, Tensor]]:
-        """The weights of a plain model that computes the same. `whole` gathers a sharded tensor."""
+        """The weights of a plain model that computes the same. `whole` gathers a sharded tensor.
+
+        They are in float32, since bf16 would round a small change away.
+        """
         for name, parameter in self._model.named_parameters():
             if ".lora_" in name:
                 continue
-            weight, (owner, _, kind) = whole(parameter.detach()), name.partition(".base_layer.")
+            weight, (owner, _, kind) = whole(parameter.detach()).float(), name.partition(".base_layer.")
             if kind == "weight":
                 layer = self._layers[owner]
                 a, b = (whole(part["default"].weight.detach()) for part in (layer.lora_A, layer.lora_B))
                 change = b @ a * layer.scaling["default"]
-                weight = (weight + (change.T if layer.fan_in_fan_out else change)).to(weight.dtype)
+                weight = weight + (change.T if layer.fan_in_fan_out else change)
             yield name.replace(".base_layer.", "."), weight
 
     def save(self, folder: Path, whole: Any, writes: bool) -> None:

@@ -119,7 +119,8 @@ class Llama:
                 f"{self._path} has {rows} embeddings, and the tokenizer {tokens} tokens. Give its own with --tokenizer."
             )
         rope = {"rope_type": "default", "rope_theta": float(nemo.get("rotary_base") or 10000)}
-        if nemo.get("scale_positional_embedding"):
+        # NeMo-Aligner's reward model is built without this scaling, whatever its config says.
+        if nemo.get("scale_positional_embedding") and not self.is_reward_model:
             rope |= _LLAMA3_ROPE | {"rope_type": "llama3", "factor": float(nemo.get("scale_factor") or 8)}
         elif factor := nemo.get("seq_len_interpolation_factor"):
             rope |= {"rope_type": "linear", "factor": float(factor)}

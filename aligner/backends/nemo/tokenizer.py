@@ -1,17 +1,19 @@
 """An archive's tokenizer as a Hugging Face one that gives the same ids. Like NeMo's, it adds no BOS."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, GPT2Tokenizer, LlamaTokenizer
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, GPT2Tokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from aligner.errors import UserError, first_line
 from aligner.nemo_archive import Archive
 
 _REMEDY = "Run `aligner convert FILE.nemo DIR --tokenizer NAME` with a folder, a Hub name or a .model file."
-_PROBES = ("Hello world, it's 2 + 40 = 42.", "the quick brown fox\njumps", "a cafe", "naïve 世界")
+_PROBES = ("Hello world, it's 2 + 40 = 42.", "the quick brown fox\njumps", " a cafe", "naïve 世界")
 
 
 def read_tokenizer(archive: Archive, given: str | None, scratch: Path) -> Any:
@@ -53,11 +55,30 @@ def _from_sentencepiece(folder: Path) -> Any:
 
     original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     ids = {"bos_token": original.bos_id(), "eos_token": original.eos_id(), "unk_token": original.unk_id()}
-    tokenizer = LlamaTokenizer.from_pretrained(
-        folder, **{name: original.id_to_piece(i) if i >= 0 else None for name, i in ids.items()}
-    )
-    for text in _PROBES:
+    names = {name: original.id_to_piece(i) if i >= 0 else None for name, i in ids.items()}
+    converted = LlamaTokenizer.from_pretrained(folder, **names)
+    added = converted.get_added_vocab().items()
+    symbols = [
+        piece for piece, i in added if i < len(original) and not (original.is_control(i) or original.is_unknown(i))
+    ]
+    core = _like_sentencepiece(converted.backend_tokenizer, symbols, original.encode_as_pieces("a")[0].startswith("▁"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, **names)
+    for text in (*_PROBES, *(f"{symbol}a\n{symbol} a" for symbol in symbols[:2])):
         expected = original.encode(text)
         if original.unk_id() not in expected and tokenizer.encode(text, add_special_tokens=False) != expected:
             raise ValueError(f"this is not a SentencePiece model like Llama's, and {text!r} would get other ids")
     return tokenizer
+
+
+def _like_sentencepiece(core: Any, symbols: list[str], dummy_prefix: bool) -> Any:
+    """transformers leaves the dummy prefix out before a space, and before a user's symbol such as <extra_id_0>."""
+    parts = json.loads(core.to_str())
+    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["content"] not in symbols]
+    parts["model"]["ignore_merges"] = bool(symbols)  # so that a symbol, once cut out, is looked up whole
+    parts["pre_tokenizer"] = parts["post_processor"] = None
+    core = Tokenizer.from_str(json.dumps(parts))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * dummy_prefix + [normalizers.Replace(" ", "▁")])
+    if symbols:
+        longest_first = sorted(symbols, key=len, reverse=True)
+        core.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, longest_first))), "isolated")
+    return core

@@ -14,6 +14,7 @@ critic:
     ppo:
       host: 0.0.0.0
       combine_rm_and_critic_server: true
+      max_steps: 10000
   model:
     <<: &trained
       tensor_model_parallel_size: ${size_in_archive:${..pretrained_checkpoint.restore_from_path},tensor_model_parallel_size}

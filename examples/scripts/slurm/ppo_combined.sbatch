@@ -4,7 +4,7 @@
 # EDIT each component: remove one # from the lines with two, and give a role as many tasks per node as GPUs.
 #
 #SBATCH --job-name=aligner-ppo --output=%x-%j.out --open-mode=append --requeue
-# The signal must leave time for one step and a save.
+# EDIT: the seconds before the time limit at which to pause: enough for a step and a save, and well below --time.
 #SBATCH --signal=B:USR1@900
 #
 # The combined server
@@ -46,11 +46,13 @@ start() {
 # Every role gets the signal. The actor saves and pauses, and the critic waits for that.
 stop() { scancel --signal=USR1 "$SLURM_JOB_ID"; }
 
+too_soon="If that is too soon, raise --time, or lower the seconds of --signal."
+trap 'echo "error: SIGUSR1 came before the run began. $too_soon" >&2; exit 2' USR1
 last=$((${#roles[@]} - 1))
 srun --het-group="$last" --nodes=1 --ntasks=1 --ntasks-per-node=1 "${container[@]}" \
     "$aligner" check --cluster "${overrides[@]}" || exit
 
-trap stop USR1
+trap 'echo "Pausing on SIGUSR1, $SECONDS s into the job. $too_soon"; stop' USR1
 trap 'echo "A server failed, for the reason above. Ending the job." >&2; stop; exit 1' USR2
 servers=()
 for ((group = 0; group < last; group++)); do

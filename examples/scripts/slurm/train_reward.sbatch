@@ -4,7 +4,7 @@
 # EDIT: remove one # from the lines with two, and give it as many tasks per node as GPUs.
 #
 #SBATCH --job-name=aligner-train-reward --output=%x-%j.out --open-mode=append --requeue
-# The signal goes to the trainer, and must leave time for one step and a save.
+# EDIT: the seconds before the time limit at which to pause: enough for a step and a save, and well below --time.
 #SBATCH --signal=USR1@600
 #SBATCH --nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --time=04:00:00
 ##SBATCH --account=EDIT --partition=EDIT
