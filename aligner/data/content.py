@@ -9,13 +9,19 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from aligner.data.messages import (
+    Content,
+    before_answer,
+    completed,
+    joined,
+    messages_problem,
+    standard_message,
+)
 from aligner.data.record import Record
 from aligner.data.tables import HOLDS_MESSAGES, column_name, parsed
 from aligner.errors import UserError
 
 log = logging.getLogger(__name__)
-Messages = list[dict[str, Any]]
-Content = str | Messages
 
 _AS_IT_STANDS = ("text", "prompt", "prompts", "prompt_text")
 _CONVERSATIONS = ("messages", "conversations", "conversation", "context_messages", "chat")
@@ -30,23 +36,8 @@ _REPLIES = (
     ("response_chosen", "response_rejected"),
 )
 COLUMNS = (*_PROMPTS, "input", *(name for pair in _REPLIES for name in pair))
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _REPLY_OR_LABEL = re.compile("label|rating|score|chosen|reject|accept|respon|completion|output|answer|reply")
 _ASSISTANT_TURN = "\n\nAssistant:"  # in hh-rlhf's transcripts
-
-
-def messages_problem(messages: Any) -> str | None:
-    if not isinstance(messages, list) or not messages:
-        return "is not a list of messages"
-    for number, message in enumerate(messages, 1):
-        if not (isinstance(message, dict) and type(message.get("role")) is type(message.get("content")) is str):
-            return f'has no text under "role" or "content" in message {number}'
-    return None
-
-
-def joined(messages: Messages) -> str:
-    """A conversation for a model that has no chat template."""
-    return "\n\n".join(message["content"] for message in messages)
 
 
 @dataclass(frozen=True)
@@ -74,7 +65,7 @@ class Finder:
         content = self._own_prompt(record)
         if content is None:
             content = self._shared_start(record)
-        if not (content := _before_answer(content)):
+        if not (content := before_answer(content)):
             raise UserError(f"{record.place}: the conversation holds only answers. Add a message to respond to.")
         return content
 
@@ -87,7 +78,7 @@ class Finder:
         chosen, rejected = (_content(record, name) for name in names)
         if isinstance(prompt, str) and all(isinstance(r, str) and r.startswith(prompt) for r in (chosen, rejected)):
             return chosen, rejected
-        chosen, rejected = (self._with_system(record, _completed(prompt, reply)) for reply in (chosen, rejected))
+        chosen, rejected = (self._with_system(record, completed(prompt, reply)) for reply in (chosen, rejected))
         return chosen, rejected
 
     def stated_prompt(self, record: Record) -> str:
@@ -112,7 +103,7 @@ class Finder:
             return prompt
         for name in _REPLY[: 3 if "text" in names else None]:  # beside a whole text, an answer is the right one
             if name in names and record.fields[names[name]] is not None and names[name] != self.prompt_key:
-                return _completed(prompt, _content(record, names[name]))
+                return completed(prompt, _content(record, names[name]))
         return prompt
 
     def value(self, record: Record, key: str) -> Any:
@@ -222,41 +213,14 @@ def _content(record: Record, name: str) -> Content:
     return _checked(record, name, [value] if isinstance(value, dict) else value)
 
 
-def _before_answer(content: Any) -> Any:
-    while isinstance(content, list) and content and content[-1]["role"] == "assistant":
-        content = content[:-1]
-    return content
-
-
 def _checked(record: Record, name: str, value: Any) -> Content:
     if isinstance(value, str) and HOLDS_MESSAGES.match(value) and isinstance(value := parsed(value), str):
         raise UserError(f'{record.place}: "{name}" looks like a conversation, but is not valid JSON. Mend it.')
     if isinstance(value, list):
         if messages_problem(value) or any(m["role"] not in ("system", "user", "assistant") for m in value):
-            value = [_message(message) for message in value]
+            value = [standard_message(message) for message in value]
         if problem := messages_problem(value):
             raise UserError(f'{record.place}: "{name}" {problem}. Write [{{"role": "user", "content": "..."}}].')
     elif not isinstance(value, str) or not value:
         raise UserError(f'{record.place}: "{name}" is {json.dumps(value)[:40]}. Give a string that is not empty.')
     return value
-
-
-def _message(message: Any) -> Any:
-    """From ShareGPT's names, and from content in parts."""
-    if not isinstance(message, dict):
-        return message
-    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    role = _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
-    return {k: v for k, v in message.items() if k not in ("from", "value")} | {"role": role, "content": content}
-
-
-def _completed(prompt: Content | None, reply: Content) -> Content:
-    """A reply that is a conversation with a question in it is whole already."""
-    if prompt is None or (isinstance(reply, list) and reply[0]["role"] != "assistant"):
-        return reply
-    if isinstance(prompt, str) and isinstance(reply, str):
-        return prompt + reply
-    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _before_answer(prompt)
-    return opening + ([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)

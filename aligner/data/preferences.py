@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from aligner.data.content import Content, Finder, joined
+from aligner.data.content import Finder
 from aligner.data.ending import Ending
+from aligner.data.messages import Content, joined
 from aligner.data.prompts import warn_of_skipped
 from aligner.data.record import Record
 from aligner.data.records import data_files, read_records

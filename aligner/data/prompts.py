@@ -13,7 +13,8 @@ from typing import overload
 
 import numpy as np
 
-from aligner.data.content import Content, Finder, Messages
+from aligner.data.content import Finder
+from aligner.data.messages import Content, Messages
 from aligner.data.record import Record
 from aligner.data.records import data_files, read_records
 from aligner.data.tokenizer import TemplateError, Tokenizer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from aligner.data.content import Messages
+from aligner.data.messages import Messages
 from aligner.data.vocabulary import Vocabulary, digest
 from aligner.errors import first_line
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from aligner.backends.model_files import ModelFiles
-from aligner.data.content import Messages, joined, messages_problem
 from aligner.data.ending import Ending
+from aligner.data.messages import Messages, joined, messages_problem
 from aligner.data.tokenizer import TemplateError
 from aligner.serving.protocol import Options, Tensors
 from aligner.serving.requests import BadRequest, check_ids, column, json_values, texts, token_rows, too_long

@@ -1,0 +1,48 @@
+"""Conversations: their shape, and how they are cut and joined."""
+
+from typing import Any
+
+Messages = list[dict[str, Any]]
+Content = str | Messages
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def messages_problem(messages: Any) -> str | None:
+    if not isinstance(messages, list) or not messages:
+        return "is not a list of messages"
+    for number, message in enumerate(messages, 1):
+        if not (isinstance(message, dict) and type(message.get("role")) is type(message.get("content")) is str):
+            return f'has no text under "role" or "content" in message {number}'
+    return None
+
+
+def joined(messages: Messages) -> str:
+    """A conversation for a model that has no chat template."""
+    return "\n\n".join(message["content"] for message in messages)
+
+
+def standard_message(message: Any) -> Any:
+    """From ShareGPT's names, and from content in parts."""
+    if not isinstance(message, dict):
+        return message
+    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    role = _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
+    return {k: v for k, v in message.items() if k not in ("from", "value")} | {"role": role, "content": content}
+
+
+def before_answer(content: Any) -> Any:
+    while isinstance(content, list) and content and content[-1]["role"] == "assistant":
+        content = content[:-1]
+    return content
+
+
+def completed(prompt: Content | None, reply: Content) -> Content:
+    """A reply that is a conversation with a question in it is whole already."""
+    if prompt is None or (isinstance(reply, list) and reply[0]["role"] != "assistant"):
+        return reply
+    if isinstance(prompt, str) and isinstance(reply, str):
+        return prompt + reply
+    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else before_answer(prompt)
+    return opening + ([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)
