@@ -14,6 +14,7 @@ from workload import ROLLOUTS, WORKLOADS
 # aligner tunes malloc itself, so TRL gets the same help.
 _MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_ARENA_MAX": "1"}
 _TRL_MICRO_BATCHES = {"standard": [4, 8, 16], "grouped": [4, 8], "chat": [2, 4]}
+_STEPS = {"standard": 3, "grouped": 3, "chat": 2}  # the first is a warm-up, and a step of chat takes TRL minutes
 _STEPS_AHEAD = 4
 
 
@@ -30,7 +31,7 @@ def compare(folder: Path, name: str, ours: Result, arguments: argparse.Namespace
     theirs = {}
     for size in arguments.trl_micro_batches or _TRL_MICRO_BATCHES[name]:
         with suppress(OutOfMemory):
-            theirs[size] = time_trl(arguments.trl_python, folder, name, arguments.steps, size, _MALLOC)
+            theirs[size] = time_trl(arguments.trl_python, folder, name, arguments.steps or _STEPS[name], size, _MALLOC)
         print(f"{name}, TRL at micro-batch {size}: {theirs.get(size, 'out of memory')}", flush=True)
     ratio = ours.rate / max(result.rate for result in theirs.values())
     print(f"{name}: {ratio:.2f} times the response tokens per second of TRL at its best setting")
@@ -57,7 +58,7 @@ def main() -> None:
         "--trl-python", help="the interpreter of an environment with TRL; without it, aligner alone runs"
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="the first is a warm-up, and is not counted")
+    parser.add_argument("--steps", type=int, help="the first is a warm-up, and is not counted")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+")
     parser.add_argument("--no-ahead", action="store_true", help="leave out generating for several steps at a time")
     arguments = parser.parse_args()
@@ -65,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.workloads:
             prepare(folder := Path(scratch), WORKLOADS[name])
-            ours = time_aligner(folder, WORKLOADS[name], arguments.steps)
+            ours = time_aligner(folder, WORKLOADS[name], arguments.steps or _STEPS[name])
             print(f"{name}, aligner: {ours}", flush=True)
             if arguments.trl_python:
                 compare(folder, name, ours, arguments)
