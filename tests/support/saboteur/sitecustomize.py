@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 POINTS = {
@@ -43,7 +44,9 @@ def passed(folder, role, point, calls):
         if (fault["role"], fault["point"]) == (role, point):
             calls[path] = calls.get(path, 0) + 1
             if calls[path] == fault["call"]:
-                processes = targets(fault["victims"])
+                deadline = time.monotonic() + 30  # the last fault's victim may not have been restarted yet
+                while not (processes := targets(fault["victims"])) and time.monotonic() < deadline:
+                    time.sleep(0.05)
                 if processes:
                     path.rename(path.with_suffix(".fired"))
                 for process in processes:
