@@ -13,10 +13,12 @@ from measuring import peak_memory, prepare, quiet, run_command, time_aligner
 from workload import MODEL, ROLLOUTS, TEXT, WORKLOADS
 
 SMALL_MODEL = "distilbert/distilgpt2"
+TESTS_MODELS = Path(__file__).resolve().parents[1] / "tests/fixtures/format_1"
 _LAUNCHES = 3
 
 
 def tiny_model(folder: Path) -> str:
+    """With a real tokenizer."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 4}
@@ -28,19 +30,17 @@ def tiny_model(folder: Path) -> str:
 
 def seconds_to_first_step(folder: Path, model: str) -> float:
     """From the start of `aligner run` to the metrics of its first step."""
-    run = Path(tempfile.mkdtemp(dir=folder))
-    start = time.time()
-    subprocess.run(
-        run_command(folder, run, WORKLOADS["standard"], 1, model), check=True, capture_output=True, timeout=900
-    )
+    run, start = Path(tempfile.mkdtemp(dir=folder)), time.time()
+    command = run_command(folder, run, WORKLOADS["standard"], 1, model)
+    subprocess.run(command, check=True, capture_output=True, timeout=900)
     return (run / "actor/metrics.jsonl").stat().st_mtime - start
 
 
 def launch(folder: Path) -> None:
-    model = tiny_model(folder)
-    prepare(folder, WORKLOADS["standard"], model)
-    seconds = median(seconds_to_first_step(folder, model) for _ in range(_LAUNCHES))
-    print(f"launch to the end of the first step, tiny models: {seconds:.1f} s", flush=True)
+    for name in ("reward", "prompts.jsonl"):
+        (folder / name).symlink_to(TESTS_MODELS / name)
+    seconds = [round(seconds_to_first_step(folder, str(TESTS_MODELS / "policy")), 1) for _ in range(_LAUNCHES)]
+    print(f"launch to the end of the first step, tiny models: {median(seconds)} s, of {seconds}", flush=True)
 
 
 def prompts(folder: Path) -> None:
