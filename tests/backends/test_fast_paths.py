@@ -72,3 +72,14 @@ def test_the_cpu_kernels_agree_with_plain_transformers(tmp_path, monkeypatch, ki
     for completion in backends.generate(fast, backends.rules(folder), [[1, 3]] * 3):
         expected = plain.logprobs(plain.causal(tmp_path / "trained"), [1, 3, *completion.tokens], 2)[0]
         np.testing.assert_allclose(completion.logprobs, expected.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("small", [1e-6, 0.0])
+def test_a_norm_with_a_tiny_weight_has_the_plain_gradients(small):
+    torch.manual_seed(0)
+    norm, hidden, gradient = torch.nn.RMSNorm(8, 1e-5), torch.randn(1, 5, 8, requires_grad=True), torch.randn(1, 5, 8)
+    norm.weight.data[3], norm.variance_epsilon = small, 1e-5
+    fast, usual = (
+        torch.autograd.grad(y, (hidden, norm.weight), gradient) for y in (kernels._norm(norm, hidden), norm(hidden))
+    )
+    torch.testing.assert_close(fast, usual)

@@ -78,16 +78,20 @@ class _Head(torch.autograd.Function):
 
 
 class _RMSNorm(torch.autograd.Function):
+    """It keeps its output, which the next layer keeps anyway, unless a weight is too small to divide by."""
+
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = inverse_rms(hidden, epsilon)
-        context.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight)
+        output = (hidden * scale).mul_(weight)
+        context.from_output = any(context.needs_input_grad) and bool(weight.abs().min() > 1e-8)
+        context.save_for_backward(output if context.from_output else hidden, weight, scale)
+        return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden, weight, scale = context.saved_tensors
-        normed = hidden * scale
+        kept, weight, scale = context.saved_tensors
+        normed = kept / weight if context.from_output else kept * scale
         of_weight = gradient * normed
         along = (of_weight @ weight)[..., None] / -len(weight)
         return (gradient * weight).addcmul_(normed, along).mul_(scale), of_weight.flatten(0, -2).sum(0), None
