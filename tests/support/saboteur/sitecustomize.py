@@ -27,11 +27,17 @@ ROLES = {"serve-reward": "reward", "serve-critic": "critic", "train-actor": "act
 def targets(victims):
     import psutil
 
+    def words(process):
+        try:
+            return process.cmdline()
+        except psutil.Error:  # the last fault's victim
+            return []
+
     supervisor = psutil.Process().parent()
     if victims == "everything":
         found = [supervisor, *supervisor.children(recursive=True)]
     else:
-        found = [p for p in supervisor.children() if any(ROLES.get(word) in victims for word in p.cmdline())]
+        found = [p for p in supervisor.children() if any(ROLES.get(word) in victims for word in words(p))]
     return sorted(found, key=lambda process: process.pid == os.getpid())
 
 
