@@ -47,8 +47,8 @@ def csv_records(path: Path, file: IO[str], columns: Sequence[str]) -> Iterator[R
     header = [name.strip() for name in _cells(top[skipped], separator)]
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{path} line {skipped + 1}: two columns are named {twice[0]!r}. Rename one.")
-    # Strict, or a quote that is never closed would swallow the rows after it.
     spaced = f"{separator} " in top[skipped]  # elsewhere a space at the start of a cell belongs to its text
+    # Strict, or a quote that is never closed would swallow the rows after it.
     reader, line = csv.reader(rest, delimiter=separator, strict=True, skipinitialspace=spaced), skipped + 2
     warned = False
     try:

@@ -11,6 +11,7 @@ import psutil
 import torch
 from huggingface_hub import constants, list_repo_files, snapshot_download
 
+from aligner.backends.device import all_cores
 from aligner.backends.model_files import ModelFiles, with_weights
 from aligner.checkpoint.run_record import open_run
 from aligner.checkpoint.store import CheckpointStore
@@ -112,7 +113,7 @@ def _prompt(found: Inspection) -> list[str]:
 
 def _needs(config: RunConfig, roles: dict[str, RoleConfig], found: Inspection, work: Work, cluster: bool) -> list[str]:
     gpus = 0 if cluster else torch.cuda.device_count()
-    placed = roles if cluster else share_machine(roles, len(os.sched_getaffinity(0)), gpus)
+    placed = roles if cluster else share_machine(roles, all_cores(), gpus)
     loads: dict[str, dict[str, float]] = defaultdict(dict)
     capacity = {"this machine": float(psutil.virtual_memory().total)}
     for role, role_config in placed.items():
