@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_hydra_arguments(command)
         return command
 
-    run = add_hydra_command("run", "start the reward server, the critic and the actor on this machine")
+    run = add_hydra_command("run", "start the actor and the servers that it needs on this machine")
     run.add_argument("--role", choices=list(RUN_ROLES), help="start only this role, as a job script does")
     run.set_defaults(action=_run)
 

@@ -23,6 +23,7 @@ class RoleContext:
 
     ranks: Ranks
     pause: PauseRequest = field(default_factory=PauseRequest)
+    node: int = 0  # for a role that is one process on each of its nodes: which of them this is
     launched_at: float = field(default_factory=time.monotonic)  # the time limit counts from here
     peers: Mapping[str, RoleConfig] = field(default_factory=dict)  # servers that wait for this program to check them
     on_checked: Callable[[], None] = _do_nothing  # called once the checks have passed, before any weights load

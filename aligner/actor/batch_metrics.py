@@ -12,10 +12,6 @@ from aligner.rollouts.summarize import summarize_rollouts
 
 def describe_batch(batch: Sequence[Rollout]) -> Metrics:
     metrics = summarize_rollouts("rollout", batch)
-    recomputed = [rollout for rollout in batch if len(rollout.sampler_logprobs)]
-    if recomputed:
-        gaps = [np.abs(rollout.logprobs - rollout.sampler_logprobs)[rollout.sampled] for rollout in recomputed]
-        metrics["rollout/sampler_gap"] = float(np.concatenate(gaps).mean())
     values = np.concatenate([rollout.values for rollout in batch])
     if len(values):
         returns = np.concatenate([rollout.returns for rollout in batch])

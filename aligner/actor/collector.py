@@ -1,11 +1,10 @@
-"""The collector supplies each step's batch. It owns the buffer of rollouts that wait to be trained on."""
+"""The collector supplies each step's batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from aligner.config.actor import ActorConfig
-from aligner.rollouts.buffer import RolloutBuffer
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.replay import ReplayData
@@ -18,81 +17,77 @@ class PromptsRanOut(Exception):
 class Collector(ABC):
     """A step calls `request`, `take` and `finish`, in that order. Steps are numbered from 1."""
 
-    def __init__(self, buffer: RolloutBuffer, config: ActorConfig) -> None:
-        self._buffer = buffer
+    def __init__(self, config: ActorConfig) -> None:
         self._config = config
-        self._batch_size = config.model.ppo.num_rollout_samples
 
     def last_step(self, steps_done: int) -> int:
         """The step at which the data or `max_steps` ends the run, if no further rollout is dropped."""
-        last_step = steps_done + self._steps_left(steps_done)
-        max_steps = self._config.trainer.ppo.max_steps
-        return min(last_step, max_steps) if max_steps > 0 else last_step
+        return self._within_max_steps(steps_done + self._steps_left(steps_done))
 
-    @contextmanager
-    def undo_on_failure(self) -> Iterator[None]:
-        """If the block raises, the buffer is as it was, so that a checkpoint holds nothing of the abandoned step.
-
-        Its rollouts stay on disk, where a resume finds them, unless it has changed a setting that they depend on.
-        """
-        buffer = self._buffer
-        before = list(buffer.waiting), buffer.generated, buffer.refills
-        try:
-            yield
-        except BaseException:
-            buffer.restore(*before)
-            raise
+    def undo_on_failure(self) -> AbstractContextManager[None]:
+        """If the block raises, a checkpoint holds nothing of the step that it abandoned."""
+        return nullcontext()
 
     @abstractmethod
     def request(self, step: int) -> list[Rollout]:
-        """Make sure that the step's rollouts are in the buffer, and return them. They may not be scored yet."""
+        """Request `step`, and the `steps_ahead` steps after it. Returns its rollouts, which may not be scored yet."""
 
     @abstractmethod
     def take(self, step: int) -> list[Rollout]:
         """The step's rollouts, with their rewards and the reference's log-probs."""
 
+    @abstractmethod
     def finish(self, step: int) -> Metrics:
-        """Remove the step's rollouts from the buffer, now that they have been trained on."""
-        policy_version = step - 1
-        batch = self._next_batch()
-        fresh = [rollout for rollout in self._buffer.waiting if rollout.policy_version == policy_version]
-        self._buffer.drop(self._count_used())
-        return {
-            "buffer/generated": len(fresh),
-            "buffer/generated_tokens": sum(rollout.sampled_length for rollout in fresh),
-            "buffer/staleness": policy_version - min(rollout.policy_version for rollout in batch),
-            "buffer/skipped_share": 1 - self._buffer.refills / step,
-        }
+        """Let go of the step's rollouts, now that they have been trained on."""
 
-    def _next_batch(self) -> list[Rollout]:
-        return self._buffer.oldest(self._batch_size)
+    @abstractmethod
+    def wait_for_generations(self) -> None:
+        """Returns when the buffer holds all the rollouts that were requested for later steps."""
 
-    def _count_used(self) -> int:
-        """How many of the buffer's oldest rollouts the step uses up."""
-        return len(self._next_batch())
+    @abstractmethod
+    def reset(self) -> None:
+        """Call this before the actor goes back to an earlier step."""
 
     @abstractmethod
     def _steps_left(self, steps_done: int) -> int: ...
+
+    def _within_max_steps(self, step: int) -> int:
+        max_steps = self._config.trainer.ppo.max_steps
+        return min(step, max_steps) if max_steps > 0 else step
+
+
+def buffer_metrics(step: int, batch: Sequence[Rollout], generated: Sequence[Rollout], refills: int) -> Metrics:
+    return {
+        "buffer/generated": len(generated),
+        "buffer/generated_tokens": sum(rollout.sampled_length for rollout in generated),
+        "buffer/staleness": step - 1 - min(rollout.policy_version for rollout in batch),
+        "buffer/skipped_share": 1 - refills / step,
+    }
 
 
 class ReplayCollector(Collector):
     """Reads each step's rollouts from the dumps of an earlier run, where they are already scored."""
 
-    def __init__(self, buffer: RolloutBuffer, config: ActorConfig, replay: ReplayData) -> None:
-        super().__init__(buffer, config)
+    def __init__(self, config: ActorConfig, replay: ReplayData) -> None:
+        super().__init__(config)
         self._replay = replay
+        self._batch: list[Rollout] = []
 
     def request(self, step: int) -> list[Rollout]:
-        if not self._buffer.waiting:
-            self._buffer.add(self._replay.read(step, self._config))
-        return self._next_batch()
+        self._batch = self._replay.read(step, self._config)
+        return self._batch
 
     def take(self, step: int) -> list[Rollout]:
-        return self._next_batch()
+        return self._batch
 
     def finish(self, step: int) -> Metrics:
-        nothing_generated = {"buffer/generated": 0, "buffer/generated_tokens": 0, "buffer/skipped_share": 1.0}
-        return super().finish(step) | nothing_generated
+        return buffer_metrics(step, self._batch, generated=[], refills=0)
+
+    def wait_for_generations(self) -> None:
+        pass
+
+    def reset(self) -> None:
+        pass
 
     def _steps_left(self, steps_done: int) -> int:
         return self._replay.steps - steps_done

@@ -14,7 +14,6 @@ from aligner.errors import UserError
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
 from aligner.rollouts.summarize import mean_parts
-from aligner.storage.pending import StepRewards
 from aligner.storage.run_record import ACCEPT_CHANGES_HINT
 
 log = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Selection:
-    """The rollouts that a step has scored. They are the buffer's oldest, and stay in it until the step is finished."""
+    """The rollouts that a step has scored. They stay in the buffer until the step is finished."""
 
     kept: list[Rollout] = field(default_factory=list)
     dropped: list[Rollout] = field(default_factory=list)
@@ -64,14 +63,18 @@ class DynamicSamplingCollector(PolicyCollector):
 
     _selection: _Selection  # of the step that was last requested
 
+    @property
+    def _group_size(self) -> int:
+        return self._config.model.ppo.num_rollouts_per_prompt
+
     def request(self, step: int) -> list[Rollout]:
         """The rollouts have their rewards. Raises PromptsRanOut, or a UserError if no group has a signal."""
         super().request(step)
-        rewards = self._run.training.pending.rewards(step)
-        rewards.add_from_dumps(self._run.training.scored(step))
+        self._run.training.pending.rewards(step).add_from_dumps(self._run.training.scored(step))
         selection = self._selection = _Selection()
-        while rollouts := self._next_round(step):
-            selection.add_round(self._add_rewards(step, rollouts, rewards), self._group_size)
+        while rollouts := self._assigned(step)[selection.scored :] or self._make_up(step):
+            scored = self._pipeline.scorer.with_rewards(rollouts, self._scoring_of(step, rollouts))
+            selection.add_round(scored, self._group_size)
         ends_the_run = not selection.kept and not self._has_unscored() and step > 1
         if ends_the_run:
             self._run.end_early(step - 1)
@@ -86,7 +89,7 @@ class DynamicSamplingCollector(PolicyCollector):
 
     def take(self, step: int) -> list[Rollout]:
         if self._run.training.dumps.read_if_whole(step):  # of other rollouts, as max_epochs has changed
-            self._run.take_step_anew(step)
+            self._run.take_step_anew(step, self._steps_ahead)
         return super().take(step)
 
     def finish(self, step: int) -> Metrics:
@@ -94,37 +97,41 @@ class DynamicSamplingCollector(PolicyCollector):
             self._run.end_early(step)
         return super().finish(step) | self._selection.metrics()
 
-    def _next_batch(self) -> list[Rollout]:
+    def _batch(self, step: int) -> list[Rollout]:
         return self._selection.kept
 
-    def _count_used(self) -> int:
-        return self._selection.scored
-
     def _has_unscored(self) -> bool:
-        return self._buffer.used + self._selection.scored < self._data.rollouts
+        return self._buffer.used + self._selection.scored < self._available
 
-    def _next_round(self, step: int) -> list[Rollout]:
-        """Empty once the batch is full, the limit is reached, or the prompts have run out."""
+    def _make_up(self, step: int) -> list[Rollout]:
+        """The next round's rollouts. Empty once the batch is full, the limit is reached, or no prompt is left."""
         scored = self._selection.scored
         limit = self._config.trainer.ppo.dynamic_sampling_max_batches * self._batch_size
         missing = min(self._batch_size - len(self._selection.kept), limit - scored)
-        if not self._buffer.holds(scored + missing):
-            self._make_up(step, missing)
-        return self._buffer.waiting[scored : scored + missing]
+        if missing <= 0:
+            return []
+        self._pipeline.scorer.pause.check()
+        plan = self._buffer.plans[step]
+        self._assign(step, missing)
+        if len(plan.ids) == scored and max(self._buffer.plans) > step:
+            self._take_from_last_step(step, missing)
+        self._pipeline.generate(step, plan.all_ids)
+        if len(plan.ids) > scored and not self._run.has_stored(step):
+            self._scoring[step] = self._pipeline.score(step, plan.ids[scored:])
+        self._pipeline.collect(step, plan.all_ids)
+        return self._assigned(step)[scored:]
 
-    def _make_up(self, step: int, missing: int) -> None:
-        """Generate what is missing, and the same surplus as any other generation has."""
-        surplus = self._config.model.ppo.buffer.generate_samples - self._batch_size
-        ids = self._next_ids(missing + surplus)
-        if ids:
-            has_generated = self._buffer.waiting[-1].policy_version == step - 1
-            stored = self._run.training.generation(step, ids, is_make_up=True)
-            self._buffer.add(stored or self._generate(step, ids, is_make_up=True), is_new_refill=not has_generated)
-
-    def _add_rewards(self, step: int, rollouts: Sequence[Rollout], rewards: StepRewards) -> list[Rollout]:
-        if not rewards.cover(rollouts):
-            self._run.take_step_anew(step)
-        return self._scorer.reward_only(rollouts, self._prompts_for([rollout.id for rollout in rollouts]), rewards)
+    def _take_from_last_step(self, step: int, count: int) -> None:
+        """The only prompts that are left went to steps that were requested ahead. Their rewards come with them."""
+        last_step = max(self._buffer.plans)
+        ids = self._buffer.move(count, source=last_step, target=step)
+        if last_step not in self._scoring:
+            return
+        self._pipeline.collect(step, ids)
+        rollouts = [self._buffer.rollouts[i] for i in ids]
+        scoring = self._scoring[last_step]
+        self._pipeline.scorer.with_rewards(rollouts, scoring)
+        self._run.training.pending.rewards(step).add(rollouts, [scoring.rewards.of(rollout) for rollout in rollouts])
 
     def _warn_of_short_batch(self, step: int) -> None:
         log.warning(

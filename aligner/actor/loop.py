@@ -1,6 +1,7 @@
 """The training loop: take a step, record it, and save if a checkpoint is due. If the run must stop, save first."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class TrainingLoop:
 
     def run(self, steps_done: int) -> tuple[int, Path]:
         """Returns the last step, and the final policy's folder. A signal or the time limit raises Paused."""
+        self.checkpointer.drop_outdated_rollouts()
         while True:
             try:
                 last_step = self._train(steps_done)
@@ -59,7 +61,9 @@ class TrainingLoop:
                 self._save_if_due(steps_done, last_step)
                 self.pause.request_if_out_of_time()
         except Paused as reason:
-            saved = self.checkpointer.save(steps_done)
+            saved = False
+            with suppress(Paused):  # the generator stopped before it had made the rollouts that a checkpoint must hold
+                saved = self.checkpointer.save(steps_done)
             raise paused_error(str(reason), steps_done, saved) from None
         except (CriticCannotCatchUp, DiskFull, NonFinite):
             raise  # the first two would stop a save too, and weights that have diverged are not worth resuming from

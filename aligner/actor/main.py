@@ -2,19 +2,22 @@
 
 import logging
 import math
+from contextlib import ExitStack, closing
 
 from aligner.actor.collector import Collector, ReplayCollector
 from aligner.actor.connect import connect_critic, connect_reward
 from aligner.actor.dynamic_sampling import DynamicSamplingCollector
+from aligner.actor.engines import create_rollout_generator
 from aligner.actor.estimator import AdvantageEstimator
 from aligner.actor.loop import TrainingLoop
 from aligner.actor.model_specs import policy_spec
 from aligner.actor.policy import PolicyTrainer
 from aligner.actor.policy_collector import PolicyCollector
+from aligner.actor.recompute import LogprobRecomputer
 from aligner.actor.recorder import StepRecorder
 from aligner.actor.reference import load_reference
 from aligner.actor.remote_critic import NoCritic, RemoteCritic
-from aligner.actor.rollout_generator import create_rollout_generator
+from aligner.actor.rollout_pipeline import RolloutPipeline, RolloutSources
 from aligner.actor.rollout_scorer import RolloutScorer
 from aligner.actor.save_restore import ActorCheckpointer, ActorState
 from aligner.actor.step import PPOStep
@@ -41,6 +44,11 @@ log = logging.getLogger(__name__)
 
 
 def main(config: ActorConfig, context: RoleContext) -> None:
+    with ExitStack() as resources:
+        _train(config, context, resources)
+
+
+def _train(config: ActorConfig, context: RoleContext, resources: ExitStack) -> None:
     run = RunDirectory(config)
     models, data = _check_inputs(config, context)
     files = models["actor"]
@@ -65,17 +73,21 @@ def main(config: ActorConfig, context: RoleContext) -> None:
     validator = None
     if isinstance(data, ReplayData):
         critic_server = connect_critic(config, files, data, run)
-        collector = ReplayCollector(buffer, config, data)
+        collector = ReplayCollector(config, data)
     else:
         reference = load_reference(config, models.get("reference", files), backend, context, run)
         critic_server = connect_critic(config, files, data, run)
         reward = connect_reward(config, files, data, run, critic_server)
-        generator = create_rollout_generator(config, files, data.max_new_tokens, backend, context)
-        scorer = RolloutScorer(reference, reward, context.pause, timer)
+        generator = create_rollout_generator(config, files, data, backend, context, timer)
+        resources.enter_context(closing(generator.engine))
+        recompute = LogprobRecomputer.of(config, files, backend, context.ranks.world.compute.dtype, timer)
+        scorer = RolloutScorer(reference, reward, context.pause, timer, generator.engine.streams)
+        sources = RolloutSources(generator, recompute, scorer)
+        pipeline = RolloutPipeline(buffer, config.model, data.train, sources, run.training)
         collector_class = DynamicSamplingCollector if config.trainer.ppo.dynamic_sampling else PolicyCollector
-        collector = collector_class(buffer, config, data, generator, scorer, run, timer)
+        collector = collector_class(config, buffer, data.rollouts, pipeline, run)
         if data.validation:
-            validator = Validator(config, data.validation, generator, scorer, run.validation)
+            validator = Validator(config, data.validation, sources, run.validation)
 
     last_step = collector.last_step(run.steps_done)
     if run.is_finished(last_step, data.rollouts):
@@ -83,7 +95,7 @@ def main(config: ActorConfig, context: RoleContext) -> None:
     dumps = StepDumps(run.training, plan, dump_metadata(config, files, plan))
     critic = RemoteCritic(critic_server, run, dumps) if critic_server else NoCritic()
     step = PPOStep(collector, estimator, policy, critic, dumps, context.pause, timer)
-    checkpointer = ActorCheckpointer(config, run, state, critic)
+    checkpointer = ActorCheckpointer(config, run, state, collector, critic)
     profiler = StepProfiler(timer, config.trainer.profile, run.folder, run.steps_done, last_step)
     context.on_loaded()
 

@@ -8,14 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from aligner.actor.background import in_background
 from aligner.actor.policy_rows import policy_row, response_logprobs
 from aligner.actor.update_metrics import PolicyUpdate, describe_updates
 from aligner.algorithm.policy_losses import PolicyLoss
 from aligner.algorithm.policy_objective import PolicyObjective, PolicyTargets
 from aligner.algorithm.schedule import RunPlan, global_batches, lr_factor, warn_if_no_decay
 from aligner.backends.collective import CollectiveBackend
-from aligner.backends.interfaces import Row
+from aligner.backends.interfaces import Row, StepResult
+from aligner.background import in_background
 from aligner.config.actor import ActorConfig
 from aligner.errors import NonFinite, UserCodeFailed, UserError
 from aligner.rollouts.metrics import Metrics
@@ -99,12 +99,14 @@ class PolicyTrainer:
             trainable = [i for i in members if i in targets]
             if not trainable:
                 continue
+            rollouts = [batch[i] for i in trainable]
             try:
-                rollouts = [batch[i] for i in trainable]
-                updates.append(self._optimizer_step(step, rollouts, [targets[i] for i in trainable], factor))
+                result = self._optimizer_step(step, rollouts, [targets[i] for i in trainable], factor)
             except UserCodeFailed as failure:
                 self.counters = counters_before
                 raise LossFailed(step, failure, weights_changed=bool(updates)) from None
+            targets |= _with_old_logprobs(targets, trainable, result.outputs)
+            updates.append(PolicyUpdate(rollouts, [targets[i] for i in trainable], result))
         schedule = {"actor/lr": factor * self._model.optim.lr, "actor/optimizer_steps": self.counters.optimizer_steps}
         return describe_updates(step, updates, self._model.ppo) | schedule
 
@@ -113,30 +115,25 @@ class PolicyTrainer:
 
     def _targets(self, step: int, batch: Sequence[Rollout]) -> dict[int, PolicyTargets]:
         """Those of the trainable rollouts, by their index in the batch."""
-        trainable = {i: rollout for i, rollout in enumerate(batch) if self._is_trainable(rollout)}
-        if self._model.ppo.decoupled:
-            trainable |= self._with_current_logprobs(step, trainable)
         has_reference = self._model.ppo.reference.enabled
-        return {i: _targets_of(rollout, has_reference) for i, rollout in trainable.items()}
-
-    def _with_current_logprobs(self, step: int, rollouts: dict[int, Rollout]) -> dict[int, Rollout]:
-        """Those that other weights sampled, with their log-probs under the weights that this step starts with."""
+        targets = {i: _targets_of(r, has_reference) for i, r in enumerate(batch) if self._is_trainable(r)}
+        if not self._model.ppo.decoupled:
+            return targets
         is_replay = self._ppo.replay_from is not None  # then another run's weights sampled them all
-        stale = {i: rollout for i, rollout in rollouts.items() if is_replay or rollout.policy_version != step - 1}
-        outputs = self._backend.score([policy_row(rollout) for rollout in stale.values()]) if stale else []
-        updated = {}
-        for (i, rollout), output in zip(stale.items(), outputs, strict=True):
-            sampler_logprobs = rollout.sampler_logprobs if len(rollout.sampler_logprobs) else rollout.logprobs
-            updated[i] = replace(rollout, logprobs=response_logprobs(output), sampler_logprobs=sampler_logprobs)
-        return updated
+        stale = [i for i in targets if is_replay or batch[i].policy_version != step - 1]
+        # The first global batch meets the weights that the step starts with, so it needs no forward pass of its own.
+        later = [i for i in stale if i >= self._model.global_batch_size]
+        outputs = self._backend.score([policy_row(batch[i]) for i in later]) if later else []
+        targets |= {i: replace(targets[i], awaits_old_logprobs=True) for i in stale}
+        return targets | _with_old_logprobs(targets, later, outputs)
 
     def _optimizer_step(
         self, step: int, rollouts: Sequence[Rollout], targets: Sequence[PolicyTargets], factor: float
-    ) -> PolicyUpdate:
+    ) -> StepResult:
         rows = [policy_row(rollout) for rollout in rollouts]
         objective = PolicyObjective(targets, self._model.ppo, self._loss, self._max_length, step)
         try:
-            return PolicyUpdate(rollouts, targets, self._backend.train_step(rows, objective, factor))
+            return self._backend.train_step(rows, objective, factor)
         except NonFinite as error:
             subject = "the actor"
             if isinstance(self._loss, TrainerFunction):
@@ -160,6 +157,17 @@ class PolicyTrainer:
 
 def _import_loss(loss: TrainerFunction, _: object) -> None:
     loss.load()
+
+
+def _with_old_logprobs(
+    targets: dict[int, PolicyTargets], members: Sequence[int], outputs: Sequence[np.ndarray]
+) -> dict[int, PolicyTargets]:
+    """Those of `members` that awaited their old log-probs, which `outputs` now give."""
+    return {
+        i: targets[i].with_old_logprobs(response_logprobs(output))
+        for i, output in zip(members, outputs, strict=True)
+        if targets[i].awaits_old_logprobs
+    }
 
 
 def _targets_of(rollout: Rollout, has_reference: bool) -> PolicyTargets:

@@ -1,87 +1,101 @@
-"""Collects each step's batch from the policy: it generates rollouts, and has them scored."""
+"""Collects each step's batch from the policy. It decides which weights sample which rollouts, and for which step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
 
-from aligner.actor.collector import Collector
-from aligner.actor.rollout_generator import RolloutGenerator
-from aligner.actor.rollout_scorer import RolloutScorer
-from aligner.actor.timing import PhaseTimer
+from aligner.actor.collector import Collector, buffer_metrics
+from aligner.actor.rollout_pipeline import RolloutPipeline
+from aligner.actor.rollout_scorer import Scoring
 from aligner.config.actor import ActorConfig
-from aligner.data.order import PromptOrder
-from aligner.data.prompts import Prompt
-from aligner.data.training_prompts import PromptData
-from aligner.rollouts.buffer import RolloutBuffer
+from aligner.rollouts.buffer import RolloutBuffer, StepPlan
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.run_directory import RunDirectory
 
-# Each use of the seed has its own random stream. The prompt order has 1, inner epochs 2, validation 4, and held-out
-# prompts 5.
-_TRAINING_STREAM = 3
-
 
 class PolicyCollector(Collector):
-    """What is on disk already is never made again."""
+    """Step n + steps_ahead is requested at the start of step n, and sampled by the weights of that moment."""
 
     def __init__(
-        self,
-        buffer: RolloutBuffer,
-        config: ActorConfig,
-        data: PromptData,
-        generator: RolloutGenerator,
-        scorer: RolloutScorer,
-        run: RunDirectory,
-        timer: PhaseTimer,
+        self, config: ActorConfig, buffer: RolloutBuffer, available: int, pipeline: RolloutPipeline, run: RunDirectory
     ) -> None:
-        super().__init__(buffer, config)
-        self._data = data
-        self._group_size = config.model.ppo.num_rollouts_per_prompt
-        self._order = PromptOrder(len(data.train), self._group_size, config.model.seed)
-        self._generator = generator
-        self._scorer = scorer
-        self._timer = timer
+        """`available` is how many rollouts the prompts give in all."""
+        super().__init__(config)
+        self._batch_size = config.model.ppo.num_rollout_samples
+        self._steps_ahead = config.model.ppo.buffer.steps_ahead
+        self._buffer = buffer
+        self._available = available
+        self._pipeline = pipeline
         self._run = run
+        self._scoring: dict[int, Scoring] = {}  # by step
+
+    @contextmanager
+    def undo_on_failure(self) -> Iterator[None]:
+        """The step's rollouts stay on disk, where a resume finds them, unless it has changed a setting."""
+        schedule = self._buffer.schedule()
+        try:
+            yield
+        except BaseException:
+            self._buffer.restore(list(self._buffer.rollouts.values()), schedule)
+            raise
 
     def request(self, step: int) -> list[Rollout]:
-        ids = self._next_ids(self._config.model.ppo.buffer.generate_samples)
-        if ids and not self._buffer.holds(self._batch_size):
-            self._buffer.add(self._run.training.generation(step, ids) or self._generate(step, ids))
-        return self._buffer.oldest(self._batch_size)
+        # After the first step of a launch, all but the last of these have been requested already.
+        for later_step in range(step, self._within_max_steps(step + self._steps_ahead) + 1):
+            self._assign(later_step, self._batch_size - len(self._buffer.plans.get(later_step, StepPlan()).ids))
+            if later_step not in self._buffer.plans:  # the prompts have run out
+                break
+            plan = self._buffer.plans[later_step]
+            self._pipeline.generate(step, plan.all_ids)
+            if later_step not in self._scoring and not self._run.has_stored(later_step):
+                self._scoring[later_step] = self._pipeline.score(later_step, plan.ids)
+        self._pipeline.collect(step, self._buffer.plans[step].all_ids)
+        return self._assigned(step)
 
     def take(self, step: int) -> list[Rollout]:
-        batch = self._next_batch()
-        rewards = self._run.training.pending.rewards(step)
-        if not rewards.cover(batch):
-            self._run.take_step_anew(step)
-        return self._scorer.score(batch, self._prompts_for([rollout.id for rollout in batch]), rewards)
+        batch = self._batch(step)
+        return self._pipeline.scorer.with_scores(batch, self._scoring_of(step, batch))
 
     def finish(self, step: int) -> Metrics:
-        truncated = self._run.training.pending.rewards(step).count_truncated(self._next_batch())
-        return super().finish(step) | {"rollout/reward_truncated": truncated}
+        buffer = self._buffer
+        batch = self._batch(step)
+        generated = [buffer.rollouts[i] for i in buffer.plans[step].generated]
+        buffer.finish(step)
+        pending = self._run.training.pending
+        # A generation is stored under the step after the weights that sampled it.
+        still_needed = [rollout.policy_version + 1 for rollout in buffer.rollouts.values()]
+        pending.remove_generations_before(min([step - self._steps_ahead, *still_needed]))
+        truncated = pending.rewards(step).count_truncated(batch)
+        return buffer_metrics(step, batch, generated, buffer.refills) | {"rollout/reward_truncated": truncated}
+
+    def wait_for_generations(self) -> None:
+        self._pipeline.collect_all()
+
+    def reset(self) -> None:
+        self._pipeline.reset()
+        wait([scoring.done for scoring in self._scoring.values()])
+        self._scoring.clear()
 
     def _steps_left(self, steps_done: int) -> int:
-        return math.ceil((self._data.rollouts - self._buffer.used) / self._batch_size)
+        return math.ceil((self._available - self._buffer.used) / self._batch_size)
 
-    def _next_ids(self, count: int) -> range:
-        """There are fewer than `count` if the prompts run out."""
-        first_id = self._buffer.generated
-        return range(first_id, min(first_id + count, self._data.rollouts))
+    def _assign(self, step: int, count: int) -> None:
+        spare = self._config.model.ppo.buffer.generate_samples - self._batch_size
+        self._buffer.assign(step, count, spare, self._available)
 
-    def _generate(self, step: int, ids: range, is_make_up: bool = False) -> list[Rollout]:
-        model = self._config.model
-        prompts = self._prompts_for(ids)
-        with self._timer("generate"):
-            rollouts = self._generator.generate(
-                ids=ids,
-                prompts=prompts,
-                group_size=self._group_size,
-                seed=(model.seed, _TRAINING_STREAM),
-                policy_version=step - 1,
-                max_rows=model.ppo.rollout_micro_batch_size,
-            )
-        self._run.training.pending.add_generation(step, rollouts, is_make_up)
-        return rollouts
+    def _assigned(self, step: int) -> list[Rollout]:
+        return [self._buffer.rollouts[i] for i in self._buffer.plans[step].ids]
 
-    def _prompts_for(self, rollout_ids: Sequence[int]) -> list[Prompt]:
-        return self._data.train.take([self._order[rollout_id] for rollout_id in rollout_ids])
+    def _batch(self, step: int) -> list[Rollout]:
+        """The rollouts that the step trains on."""
+        return self._assigned(step)
+
+    def _scoring_of(self, step: int, rollouts: Sequence[Rollout]) -> Scoring:
+        """A step that an earlier launch stored is not scored ahead, as it normally has its rewards."""
+        if step in self._scoring:
+            return self._scoring.pop(step)
+        if not self._run.training.pending.rewards(step).cover(rollouts):
+            self._run.take_step_anew(step, self._steps_ahead)
+        return self._pipeline.score(step, [rollout.id for rollout in rollouts])

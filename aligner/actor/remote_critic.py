@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aligner.actor.background import completed, in_background
 from aligner.actor.remote_server import RemoteServer
 from aligner.actor.step_dumps import StepBatch, StepDumps
+from aligner.background import completed, in_background
 from aligner.errors import RequestRefused, ServerError, UserError
 from aligner.files import NO_SPACE_REMEDY, DiskFull, is_out_of_space
 from aligner.pause import PauseRequest

@@ -19,6 +19,7 @@ from aligner.storage.pending import Reward, StepRewards
 
 log = logging.getLogger(__name__)
 _PROMPTS_TO_MEASURE = 64  # under another tokenizer, any of the longest few prompts may be the longest
+_MAX_PARALLEL_REQUESTS = 64  # for one step
 _MIN_ROW_SIZE = 256  # leaves room for the `options` that are added to each row
 
 
@@ -44,6 +45,14 @@ class RemoteReward:
         self._context = context
         self._warned_of_truncation = False
         self._requests_with_unscored_rows = 0
+
+    @property
+    def parallel_requests(self) -> int:
+        """How many requests at once keep the server's functions busy. It is 0 if a step's rows must go together.
+
+        A model's scores depend on the shape of its batch, so they would depend on which rows had arrived in time.
+        """
+        return 0 if self._model else min(self._server.description.function_workers, _MAX_PARALLEL_REQUESTS)
 
     def check_lengths(self, prompts: Sequence[Prompt], max_new_tokens: int) -> None:
         """Before step 1, refuse a prompt that will certainly be too long for the reward model."""

@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from aligner.actor.collector import Collector
 from aligner.actor.estimator import AdvantageEstimator
 from aligner.actor.policy import PolicyCounters, PolicyTrainer
 from aligner.actor.remote_critic import Critic, CriticCannotCatchUp
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 _BUFFER_FILE = "buffer.parquet"
 
 
-@dataclass(frozen=True)
+@dataclass
 class ActorState:
     """The parts of the actor that a checkpoint holds."""
 
@@ -34,33 +35,43 @@ class ActorState:
     policy: PolicyTrainer
     estimator: AdvantageEstimator
     buffer: RolloutBuffer
+    conditions: dict[str, object] = field(default_factory=dict)  # under which the restored buffer was generated ahead
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """With no checkpoint, go back to the run's start."""
         self.policy.wait_for_first_forward()
         if checkpoint is None:
             self.backend.load(weights=None, optimizer=None)
-            self.buffer.restore(waiting=[], generated=0, refills=0)
+            self.buffer.restore([], RolloutBuffer().schedule())
             self.policy.counters = PolicyCounters()
             self.estimator.kl_scale = 1.0
             return
         self.backend.load(checkpoint.weights, checkpoint.resume)
-        waiting, _ = read_rollouts(checkpoint.resume / _BUFFER_FILE)
-        self.buffer.restore(waiting, **checkpoint.state["buffer"])
+        waiting, metadata = read_rollouts(checkpoint.resume / _BUFFER_FILE)
+        self.buffer.restore(waiting, metadata.get("schedule", checkpoint.state["buffer"]))
+        self.conditions = metadata.get("conditions", {})
         self.policy.counters = PolicyCounters(**checkpoint.state["policy"])
         self.estimator.kl_scale = checkpoint.state.get("kl_scale", 1.0)
 
 
 class ActorCheckpointer:
-    def __init__(self, config: ActorConfig, run: RunDirectory, state: ActorState, critic: Critic) -> None:
+    def __init__(
+        self, config: ActorConfig, run: RunDirectory, state: ActorState, collector: Collector, critic: Critic
+    ) -> None:
         self._config = config
         self._run = run
         self._state = state
         self._backend = state.backend
         self._buffer = state.buffer
+        self._collector = collector
         self._critic = critic
         self._store = CheckpointStore(run.folder)
         self._saved_at = time.monotonic()
+
+    def drop_outdated_rollouts(self) -> None:
+        """If a setting has changed since the checkpoint, the rollouts that it holds for later steps are made again."""
+        if self._run.record.differs_from(self._state.conditions):
+            self._buffer.drop_generated_ahead()
 
     def save_if_due(self, step: int, last_step: int) -> None:
         """Save a checkpoint at the configured intervals. In between, save the weights of a step that validated best."""
@@ -90,18 +101,24 @@ class ActorCheckpointer:
 
     def go_back(self, problem: CriticCannotCatchUp) -> int:
         """Restore a state from which the run will write the dump that the critic lacks. Returns that state's step."""
-        if not self._run.go_back(before_step=problem.step):
+        if not self._restore_before(problem.step):
             raise problem
         log.warning("%s The run goes back to step %d.", problem.cause, self._run.steps_done)
-        self._state.restore(self._run.checkpoint)
         return self._run.steps_done
 
     def rewind(self, before_step: int) -> int | None:
         """Restore the newest state before that step, and return its step. None if that would lead to no checkpoint."""
-        if not self._config.exp_manager.create_checkpoint_callback or not self._run.go_back(before_step):
+        if not self._config.exp_manager.create_checkpoint_callback or not self._restore_before(before_step):
             return None
-        self._state.restore(self._run.checkpoint)
         return self._run.steps_done
+
+    def _restore_before(self, step: int) -> bool:
+        if not self._run.go_back(step):
+            return False
+        self._collector.reset()
+        self._state.restore(self._run.checkpoint)
+        self.drop_outdated_rollouts()
+        return True
 
     def _export(self, step: int, folder: Path) -> None:
         check_space(self._run.folder, self._backend.checkpoint_bytes(with_optimizer=False), "the final policy")
@@ -120,9 +137,16 @@ class ActorCheckpointer:
             self._backend.save_weights(checkpoint.weights)
             if resumable:
                 self._backend.save_optimizer(checkpoint.resume)
-                write_rollouts(checkpoint.resume / _BUFFER_FILE, self._buffer.waiting, {})
+                self._write_buffer(checkpoint.resume / _BUFFER_FILE)
         if resumable:
             self._saved_at = time.monotonic()
+
+    def _write_buffer(self, path: Path) -> None:
+        """The weights that sample the next steps are in no checkpoint, so their rollouts must be."""
+        self._collector.wait_for_generations()
+        ahead = {"schedule": self._buffer.schedule(), "conditions": self._run.record.conditions}
+        rollouts = [self._buffer.rollouts[i] for i in sorted(self._buffer.rollouts)]
+        write_rollouts(path, rollouts, ahead if self._buffer.plans else {})
 
     def _prune(self, step: int) -> None:
         resumable_steps = self._store.resumable_steps()[-RESUMABLE_CHECKPOINTS_KEPT:]

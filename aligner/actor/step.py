@@ -1,4 +1,4 @@
-"""One step of PPO. On-policy, buffered, replayed, recovered and critic-free runs all take this same step."""
+"""One step of PPO. On-policy, buffered, ahead-of-time, replayed, recovered and critic-free runs all take it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class PPOStep:
         """A pause or a failure may abandon the step before its update, and leaves the last step's state."""
         self.is_updating = False
         with self.collector.undo_on_failure():
-            rollouts = self.collector.request(step)  # generates, unless they wait in the buffer or are on disk
+            rollouts = self.collector.request(step)  # later steps are generated and scored from here on
             batch = self.dumps.find(step, rollouts) or self._prepare_batch(step, rollouts)
             self.is_updating = True
             metrics = self._update(step, batch)

@@ -36,6 +36,11 @@ class PhaseTimer:
             yield
         self._seconds[phase] += time.perf_counter() - start
 
+    def add(self, times: Metrics) -> None:
+        """Add the time/ metrics of work that was done in the background."""
+        for name, seconds in times.items():
+            self._seconds[name.removeprefix("time/")] += seconds
+
     def take(self) -> Metrics:
         """The time spent in each phase since the last call."""
         metrics = {f"time/{phase}": seconds for phase, seconds in self._seconds.items()}

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aligner.actor.rollout_generator import RolloutGenerator
-from aligner.actor.rollout_scorer import RolloutScorer
+from aligner.actor.rollout_generator import RolloutRequest
+from aligner.actor.rollout_pipeline import RolloutSources
 from aligner.config.actor import ActorConfig
 from aligner.data.prompts import Prompt
 from aligner.rollouts.metrics import Metrics
@@ -20,8 +20,7 @@ _VALIDATION_STREAM = 4  # each use of the seed has its own random stream
 class Validator:
     config: ActorConfig
     prompts: Sequence[Prompt]
-    generator: RolloutGenerator
-    scorer: RolloutScorer
+    sources: RolloutSources
     store: RolloutStore
 
     def is_due(self, step: int, last_step: int) -> bool:
@@ -34,6 +33,7 @@ class Validator:
         if rollouts is None:
             rollouts = self._collect(step)
             self.store.write_dump(step, rollouts)
+            self.store.pending.remove_generations_before(step)
         metrics = summarize_rollouts("val", rollouts)
         metrics["val/reward_truncated"] = self.store.pending.rewards(step).count_truncated(rollouts)
         metrics["time/validation"] = time.perf_counter() - start
@@ -42,16 +42,17 @@ class Validator:
     def _collect(self, step: int) -> list[Rollout]:
         """One scored rollout per prompt. Every validation uses the same random numbers, so only the policy differs."""
         model = self.config.model
-        ids = range(len(self.prompts))
-        rollouts = self.store.generation(step, ids)
-        if rollouts is None:
-            rollouts = self.generator.generate(
-                ids=ids,
-                prompts=self.prompts,
-                group_size=1,
-                seed=(model.seed, _VALIDATION_STREAM),
-                policy_version=step,
-                max_rows=model.ppo.val_rollout_micro_batch_size,
-            )
-            self.store.pending.add_generation(step, rollouts)
-        return self.scorer.score(rollouts, self.prompts, self.store.pending.rewards(step))
+        scorer = self.sources.scorer
+        request = RolloutRequest(
+            prompts=dict(enumerate(self.prompts)),
+            group_size=1,
+            seed=(model.seed, _VALIDATION_STREAM),
+            policy_version=step,
+            max_rows=model.ppo.val_rollout_micro_batch_size,
+        )
+        generation = self.sources.generator.start(request, self.store, step)
+        futures = list(generation.rollouts.values())
+        scoring = scorer.start(futures, self.prompts, request.group_size, self.store.pending.rewards(step))
+        scorer.pause.wait_for(generation.times)
+        rollouts = self.sources.recompute([future.result() for future in futures], policy_version=step)
+        return scorer.with_scores(rollouts, scoring)

@@ -27,6 +27,14 @@ class PolicyTargets:
     ref_logprobs: np.ndarray | None = None
     sampler_logprobs: np.ndarray | None = None  # None if the old log-probs are the sampler's own
     reward: float = 0.0
+    awaits_old_logprobs: bool = False  # if so, this is the step's first update, and its own forward pass gives them
+
+    def with_old_logprobs(self, logprobs: np.ndarray) -> "PolicyTargets":
+        """`logprobs` has an entry for each response token, under the weights that the step starts with."""
+        sampler_logprobs = self.old_logprobs if self.sampler_logprobs is None else self.sampler_logprobs
+        return replace(
+            self, old_logprobs=logprobs[self.mask], sampler_logprobs=sampler_logprobs, awaits_old_logprobs=False
+        )
 
 
 def importance_weights(response: PolicyTargets, config: PolicyLossConfig) -> np.ndarray:
@@ -53,7 +61,7 @@ class PolicyObjective:
     def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         """If a user's loss fails, the result is NaN. Every rank then abandons the step, and none waits for another."""
         try:
-            return self._share_of_loss(outputs, rows)
+            return self._with_old_logprobs(outputs, rows)._share_of_loss(outputs, rows)
         except UserCodeFailed as failure:
             self.failures.append(failure)
             return outputs.sum() * math.nan
@@ -73,8 +81,18 @@ class PolicyObjective:
     @torch.enable_grad()
     def policy_losses_of(self, outputs: Tensor, row: int) -> Tensor:
         """What `policy_loss` alone returns for one response."""
-        (inputs,) = self._loss_inputs(self._sampled_outputs(outputs, [row]), [row])
+        (inputs,) = self._with_old_logprobs(outputs, [row])._loss_inputs(self._sampled_outputs(outputs, [row]), [row])
         return self._checked_losses(inputs)
+
+    def _with_old_logprobs(self, outputs: Tensor, rows: Sequence[int]) -> "PolicyObjective":
+        if not any(self.responses[i].awaits_old_logprobs for i in rows):
+            return self
+        responses = list(self.responses)
+        logprobs = outputs[:, 0].detach().float().cpu().split([len(responses[i].mask) for i in rows])
+        for i, own_logprobs in zip(rows, logprobs, strict=True):
+            if responses[i].awaits_old_logprobs:
+                responses[i] = responses[i].with_old_logprobs(own_logprobs.numpy())
+        return replace(self, responses=responses)
 
     def _share_of_loss(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         config = self.config

@@ -1,14 +1,18 @@
 """A model as a program on rank 0 sees it, however many ranks it is spread over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import methodcaller
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from aligner.backends.interfaces import Loss, RankBackend, Row, StepResult
 from aligner.distributed.ranks import RankHandle, Ranks
+from aligner.errors import AlignerError
 
 T = TypeVar("T")
 
@@ -60,6 +64,15 @@ class CollectiveBackend:
     def offload_optimizer(self) -> None:
         self.on_every_rank(methodcaller("offload_optimizer"))
 
+    def release_device_memory(self) -> None:
+        """Leave as much of the GPUs as possible to another process, until the next step."""
+        self.on_every_rank(_release_device_memory)
+
+    def stream_weights(self, receive: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
+        """Call `receive` here with `stored_weights`, while the other ranks help to gather them."""
+        if error := self.on_every_rank(_WeightStream(receive)):
+            raise error
+
     def export(self, folder: Path) -> None:
         self.on_every_rank(methodcaller("export", folder))
 
@@ -74,3 +87,29 @@ class CollectiveBackend:
 
     def checkpoint_bytes(self, with_optimizer: bool) -> int:
         return self.local.checkpoint_bytes(with_optimizer)
+
+
+@dataclass(frozen=True)
+class _WeightStream:
+    receive: Callable[[Iterator[tuple[str, Tensor]]], None] | None = None
+
+    def __call__(self, backend: RankBackend) -> Exception | None:
+        """An error of `receive` is returned, once the ranks are done. Raised here, it would end them all."""
+        weights = backend.stored_weights()
+        failure = None
+        try:
+            if self.receive:
+                self.receive(weights)
+        except (AlignerError, OSError) as error:
+            failure = error
+        for _ in weights:
+            pass
+        return failure
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _WeightStream, ()  # the other ranks get it without `receive`
+
+
+def _release_device_memory(backend: RankBackend) -> None:
+    backend.offload_optimizer()
+    torch.cuda.empty_cache()

@@ -130,6 +130,9 @@ class GenerationBackend(Protocol):
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Collective. Every weight in turn, gathered from its shards, under its Hugging Face name."""
 
+    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective. On rank 0, the same as the files of an export would hold them: named and fused as on disk."""
+
 
 class RankBackend(ScoringBackend, TrainingBackend, WeightsBackend, GenerationBackend, Protocol):
     """One rank's part of a model. This is what hf/ and megatron/ implement."""

@@ -23,7 +23,7 @@ def check(config: RunConfig, roles: dict[str, RoleConfig], placed: dict[str, Rol
     prompts = inspection.data if isinstance(inspection.data, PromptData) else None
     for role, role_config in roles.items():
         with collect_problems(problems, f"{role}: "):
-            check_role_can_start(role_config, cluster, prompts)
+            check_role_can_start(role_config, cluster, inspection.files.get(role), prompts)
     if not cluster:
         with collect_problems(problems):
             check_shared_memory(*roles)

@@ -12,25 +12,29 @@ from aligner.check.memory import (
     TrainingMemory,
     optimizer_moments,
 )
-from aligner.check.model_size import ParameterCounts
+from aligner.check.model_size import ModelDimensions, ParameterCounts
 from aligner.check.workload import Workload
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.dotted_keys import with_key
+from aligner.config.generator import CPU_CACHE_BYTES, GeneratorConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import RewardConfig
-from aligner.config.run import RoleConfig
+from aligner.config.run import ModelRoleConfig, RoleConfig
 from aligner.models.model_files import ModelFiles
 from aligner.storage.checkpoints import RESUMABLE_CHECKPOINTS_KEPT
 
 _PYTHON_BYTES = 0.45 * GIB  # the interpreter with its libraries
 _TRITON_BYTES = 0.2 * GIB  # on the host
+_VLLM_BYTES = 2.0 * GIB  # on the host: the generator, and a replica's two processes
 _CUDA_BYTES = 1.0 * GIB  # its context and workspaces
 _ALLOCATOR_FACTOR = 1.1  # the allocator holds more than the tensors use
 
 
 def rank_bytes(config: RoleConfig, files: ModelFiles | None, workload: Workload, device: TargetDevice) -> float:
     """The peak memory on the device of a role's busiest rank. `files` is None for a role with no model."""
+    if isinstance(config, GeneratorConfig):
+        return _generator_bytes(config, files, workload, device) if files else 0
     overhead = _process_overhead(config, device)
     if files is None:
         return overhead if device.is_cpu else 0
@@ -43,7 +47,7 @@ def other_reference_bytes(config: ActorConfig, files: ModelFiles, device: Target
     return _ALLOCATOR_FACTOR * ModelOnRank(without_adapters, files, device).local_weight_bytes
 
 
-def peak_tensor_bytes(config: RoleConfig, files: ModelFiles, workload: Workload, device: TargetDevice) -> float:
+def peak_tensor_bytes(config: ModelRoleConfig, files: ModelFiles, workload: Workload, device: TargetDevice) -> float:
     if isinstance(config, RewardConfig):
         scoring = ScoringMemory(config, files, workload, device)
         return scoring.weights + scoring.activations
@@ -55,10 +59,22 @@ def peak_tensor_bytes(config: RoleConfig, files: ModelFiles, workload: Workload,
         return always_held + while_training
 
     generation = GenerationMemory(config, files, workload, device)
-    while_generating = generation.generation_copy + generation.kv_cache
+    while_generating = 0 if config.uses_vllm else generation.generation_copy + generation.kv_cache
     if device.is_cpu or not config.model.ppo.offload_adam_states:
         while_generating += training.optimizer_state
     return always_held + max(while_training, while_generating)
+
+
+def _generator_bytes(config: GeneratorConfig, files: ModelFiles, workload: Workload, device: TargetDevice) -> float:
+    """On a GPU, vLLM takes all that it may. This is the least that it needs, with a cache for one sequence."""
+    precision = config.trainer.precision
+    value_bytes = 2 if "bf16" in precision or (precision == "auto" and not device.is_cpu) else FLOAT32_BYTES
+    weights = value_bytes * ParameterCounts.of(config, files).total / config.tensor_parallel_size
+    if device.is_cpu:
+        return _VLLM_BYTES + weights + CPU_CACHE_BYTES
+    dimensions = ModelDimensions.of(files)
+    cache = 2 * value_bytes * dimensions.key_width * dimensions.layers * workload.max_sequence_length
+    return _CUDA_BYTES + weights + cache / config.tensor_parallel_size
 
 
 def _backward_pass_peak(training: TrainingMemory) -> float:
@@ -86,7 +102,17 @@ def disk_bytes(config: ActorConfig | CriticConfig, files: ModelFiles, actor: Act
     if layout_of(config).backend == "megatron":  # its optimizer stores the float32 weights again
         optimizer_state += checkpoint_weights
     resumable, weights_only = _checkpoints_on_disk(actor, workload.steps)
-    return final_model + resumable * (checkpoint_weights + optimizer_state) + weights_only * checkpoint_weights
+    checkpoints = resumable * (checkpoint_weights + optimizer_state) + weights_only * checkpoint_weights
+    return final_model + checkpoints + _versions_sent_as_files(config) * checkpoint_weights
+
+
+def _versions_sent_as_files(config: ActorConfig | CriticConfig) -> int:
+    """The most versions of the weights that wait for vLLM in the role's folder at one time."""
+    if not (isinstance(config, ActorConfig) and config.uses_vllm):
+        return 0
+    generation = config.model.ppo.generation
+    in_own_folder = generation.weight_transfer == "files" and generation.weights_dir is None
+    return config.model.ppo.buffer.steps_ahead + 1 if in_own_folder else 0
 
 
 def _checkpoints_on_disk(actor: ActorConfig, steps: int) -> tuple[int, int]:

@@ -14,11 +14,13 @@ from aligner.check.compatibility import (
 )
 from aligner.check.disk_space import check_disk_space
 from aligner.check.function_checks import check_reward_function
+from aligner.check.generator_checks import check_generator_suits_policy, check_policy_suits_vllm
 from aligner.check.reference_model import open_reference
 from aligner.check.role_model import open_role_models
 from aligner.check.workload import Workload
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
+from aligner.config.generator import GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.run import RoleConfig
 from aligner.data.training_prompts import PromptData, read_prompts
@@ -61,6 +63,10 @@ def inspect_roles(roles: Mapping[str, RoleConfig], named: bool = False) -> Inspe
     if actor.model.ppo.reference.restore_from_path is not None and isinstance(inspection.data, PromptData):
         with collect_problems(inspection.problems, prefix):
             inspection.files["reference"] = open_reference(actor, inspection.files["actor"], inspection.data)
+    if actor.uses_vllm:
+        with collect_problems(inspection.problems, prefix):
+            check_policy_suits_vllm(actor, inspection.files["actor"])
+    _check_generator(roles.get("generator"), inspection)
     _check_critic(actor, roles.get("critic"), inspection)
     _check_reward_model(roles.get("reward"), inspection)
     _check_reward_function(roles.get("reward"), inspection)
@@ -82,6 +88,14 @@ def _read_data(actor: ActorConfig, policy: ModelFiles) -> PromptData | ReplayDat
         install_chat_template(policy, actor.model.data)  # for the saved model
         return read_replay(actor, policy, Path(actor.trainer.ppo.replay_from))
     return read_prompts(actor, policy, read_run_start(Path(actor.exp_manager.explicit_log_dir)))
+
+
+def _check_generator(generator: RoleConfig | None, inspection: Inspection) -> None:
+    files = inspection.files
+    if isinstance(generator, GeneratorConfig) and "generator" in files:
+        prompts = inspection.data if isinstance(inspection.data, PromptData) else None
+        with collect_problems(inspection.problems, "generator: "):
+            check_generator_suits_policy(generator, files["generator"], files["actor"], prompts)
 
 
 def _check_critic(actor: ActorConfig, critic: RoleConfig | None, inspection: Inspection) -> None:

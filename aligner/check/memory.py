@@ -11,7 +11,7 @@ from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import RewardConfig
-from aligner.config.run import RoleConfig
+from aligner.config.run import ModelRoleConfig
 from aligner.distributed.device import CPU_CACHE_BYTES, MICRO_BATCH_TOKENS
 from aligner.models.model_files import ModelFiles
 
@@ -39,7 +39,7 @@ def optimizer_moments(config: ActorConfig | CriticConfig) -> int:
 class ModelOnRank:
     """The sizes that scoring, training and generation all start from."""
 
-    def __init__(self, config: RoleConfig, files: ModelFiles, device: TargetDevice) -> None:
+    def __init__(self, config: ModelRoleConfig, files: ModelFiles, device: TargetDevice) -> None:
         self._files = files
         self.device = device
         self.layout = layout_of(config)

@@ -6,7 +6,8 @@ from transformers import PreTrainedConfig
 
 from aligner.backends.hf.lora_targets import target_layers
 from aligner.backends.hf.model_classes import empty_model, other_modalities
-from aligner.config.reward import RewardConfig
+from aligner.config.actor import ActorConfig
+from aligner.config.critic import CriticConfig
 from aligner.config.run import RoleConfig
 from aligner.models.architectures import key_width, layer_configs
 from aligner.models.model_files import ModelFiles
@@ -22,7 +23,7 @@ class ParameterCounts:
     def of(cls, config: RoleConfig, files: ModelFiles) -> "ParameterCounts":
         model = empty_model(files)
         total = sum(parameter.numel() for parameter in model.parameters())
-        lora = None if isinstance(config, RewardConfig) else config.model.peft.lora
+        lora = config.model.peft.lora if isinstance(config, ActorConfig | CriticConfig) else None
         if lora is None:
             not_text = other_modalities(model)
             text = sum(weight.numel() for name, weight in model.named_parameters() if not name.startswith(not_text))

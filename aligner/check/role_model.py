@@ -7,8 +7,10 @@ from aligner.algorithm.readout import HeadReadout
 from aligner.backends.hf.adapter_merge import check_adapters_fit
 from aligner.backends.hf.lora_targets import target_layers
 from aligner.backends.hf.model_classes import empty_model
+from aligner.check.generator_checks import check_tensor_parallel_size
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
+from aligner.config.generator import GeneratorConfig
 from aligner.config.layout import layout_of
 from aligner.config.required import MODEL_KEY
 from aligner.config.reward import RewardConfig
@@ -36,6 +38,10 @@ def open_role_models(role: str, config: RoleConfig, problems: list[str], prefix:
     files = models[role]
     with collect_problems(problems, prefix):
         check_weights_exist(files)
+    if isinstance(config, GeneratorConfig):
+        with collect_problems(problems, prefix):
+            check_tensor_parallel_size(config, files)
+        return models
     with collect_problems(problems, prefix):
         check_adapters_fit(files)
     with collect_problems(problems, prefix):

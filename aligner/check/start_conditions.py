@@ -1,28 +1,37 @@
 """Checks that a role could start here. A real launch needs none of these, because it meets the same errors itself."""
 
 import os
+import shutil
 from contextlib import closing
 from pathlib import Path
 
-import torch
-
 from aligner.check.function_checks import check_columns
+from aligner.check.generator_checks import check_generator_device
+from aligner.config.generator import GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.run import RoleConfig
-from aligner.config.sections import HardwareConfig
 from aligner.data.training_prompts import PromptData
+from aligner.distributed.device import check_gpus
 from aligner.errors import UserError, collect_problems, raise_problems
+from aligner.generation.vllm.installation import check_program_version
+from aligner.models.model_files import ModelFiles
+from aligner.serving.access import TOKEN_VARIABLE, access_token
+from aligner.serving.ports import check_access
 from aligner.storage.checkpoints import CheckpointStore
 from aligner.storage.run_record import open_run
 from aligner.workers.function_sum import FunctionSum
 
 
-def check_role_can_start(config: RoleConfig, cluster: bool, prompts: PromptData | None) -> None:
+def check_role_can_start(
+    config: RoleConfig, cluster: bool, files: ModelFiles | None, prompts: PromptData | None
+) -> None:
     if not cluster:
-        _check_gpus(config.trainer)
+        check_gpus(config.trainer, "Ask only for those, or add --cluster if the run is for other machines.")
     log_dir = Path(config.exp_manager.explicit_log_dir)
     _check_writable(log_dir)
-    if not isinstance(config, RewardConfig):
+    if isinstance(config, GeneratorConfig):
+        _check_generator(config, cluster, files)
+    elif not isinstance(config, RewardConfig):
         # This raises if the folder holds a run that these settings cannot resume.
         open_run(log_dir, config, started=bool(CheckpointStore(log_dir).steps()))
     elif config.has_function:
@@ -40,19 +49,18 @@ def _check_loaded_functions(config: RewardConfig, prompts: PromptData | None) ->
     raise_problems(problems)
 
 
-def _check_gpus(hardware: HardwareConfig) -> None:
-    if hardware.accelerator == "cpu":
-        return
-    available = torch.cuda.device_count()
-    asks_for_gpus = hardware.accelerator in ("gpu", "cuda") or bool(hardware.device_ids)
-    if not asks_for_gpus and available == 0:  # the role will run on the CPU
-        return
-    needed = max(hardware.device_ids) + 1 if hardware.device_ids else hardware.devices
-    if needed > available:
-        raise UserError(
-            f"trainer.devices and device_ids need {needed} GPUs, and PyTorch sees {available}. "
-            "Ask only for those, or add --cluster if the run is for other machines."
-        )
+def _check_generator(config: GeneratorConfig, cluster: bool, files: ModelFiles | None) -> None:
+    problems: list[str] = []
+    if shutil.which(config.program[0]):  # otherwise that is reported already
+        with collect_problems(problems):
+            check_program_version(config.program, may_fail=cluster)
+    if not cluster and config.inference.host != "auto":
+        with collect_problems(problems):
+            check_access(config.inference.host, "inference", access_token(TOKEN_VARIABLE), needs_token=True)
+    if files and (not cluster or config.trainer.accelerator == "cpu"):
+        with collect_problems(problems):
+            check_generator_device(config, files)
+    raise_problems(problems)
 
 
 def _check_writable(folder: Path) -> None:

@@ -13,6 +13,7 @@ from aligner.check.estimate import disk_bytes, other_reference_bytes, rank_bytes
 from aligner.check.memory import GIB, TargetDevice
 from aligner.check.workload import Workload
 from aligner.config.actor import ActorConfig
+from aligner.config.critic import CriticConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import MODEL_PART, RewardConfig
 from aligner.config.run import RoleConfig
@@ -112,7 +113,7 @@ def describe_disk(
 ) -> str:
     total = 0
     for role, config in roles.items():
-        if role in files and not isinstance(config, RewardConfig):
+        if role in files and isinstance(config, ActorConfig | CriticConfig):
             total += disk_bytes(config, files[role], actor, workload)
     return (
         f"Estimated disk: {decimal(total)} of checkpoints and models, and up to {decimal(workload.dump_bytes)} of dumps"

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from aligner.config.algorithm import AlgorithmConfig, PolicyLossConfig
+from aligner.config.generator import WeightTransferName
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
     AdapterConfig,
@@ -31,6 +32,7 @@ from aligner.config.value_types import (
     Seconds,
     Temperature,
     Text,
+    Url,
 )
 
 
@@ -121,7 +123,35 @@ class BufferConfig:
     """`model.ppo.buffer`."""
 
     generate_samples: Fixed[Count]
+    steps_ahead: Tunable[Natural]
     max_staleness: Natural | None
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """`model.ppo.generation`."""
+
+    engine: Tunable[Literal["builtin", "vllm"]]
+    urls: list[Url] | Url | None
+    weight_transfer: WeightTransferName
+    weights_dir: Text | None
+
+    def __post_init__(self) -> None:
+        for_vllm = {
+            "urls": self.urls,
+            "weight_transfer": self.weight_transfer != "files",
+            "weights_dir": self.weights_dir,
+        }
+        for key, is_set in for_vllm.items():
+            if is_set and self.engine == "builtin":
+                raise KeyConflict(f"{key} is for vLLM, and engine=builtin. Set that to vllm, or unset {key}.")
+
+    @property
+    def addresses(self) -> list[str]:
+        """Each of `urls` once, as http://HOST:PORT."""
+        urls = [self.urls] if isinstance(self.urls, str) else self.urls or []
+        with_scheme = (url if "://" in url else f"http://{url}" for url in map(str.lower, urls))
+        return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in with_scheme))
 
 
 @dataclass(frozen=True)
@@ -140,12 +170,35 @@ class RolloutConfig(PolicyLossConfig):
     sampling_params: Tunable[SamplingConfig]
     length_params: Tunable[LengthConfig]
     buffer: BufferConfig
+    generation: EngineConfig
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_whole_groups("num_rollout_samples", self.num_rollout_samples)
         self._check_whole_groups("buffer.generate_samples", self.buffer.generate_samples)
         self._check_buffer()
+        if self.generation.engine == "vllm":
+            self._check_vllm()
+
+    def _check_vllm(self) -> None:
+        if self.generation_tensor_parallel_size > 1:
+            raise KeyConflict(
+                f"generation_tensor_parallel_size={self.generation_tensor_parallel_size} is for the built-in engine. "
+                "With vLLM, set the generator's tensor_parallel_size."
+            )
+        sampling = self.sampling_params
+        changes_distribution = {
+            f"top_k={sampling.top_k}": sampling.top_k > 0,
+            f"top_p={sampling.top_p:g}": 0 < sampling.top_p < 1,
+            f"repetition_penalty={sampling.repetition_penalty:g}": sampling.repetition_penalty != 1,
+        }
+        for setting, is_set in changes_distribution.items():
+            if is_set and self.buffer.steps_ahead:
+                raise KeyConflict(
+                    f"sampling_params.{setting} does not work with vLLM and buffer.steps_ahead="
+                    f"{self.buffer.steps_ahead}: the loss would weight each token by a probability other than the one "
+                    "with which vLLM drew it. Unset one of the two."
+                )
 
     def _check_whole_groups(self, key: str, size: int) -> None:
         if size % self.num_rollouts_per_prompt:
@@ -168,13 +221,14 @@ class RolloutConfig(PolicyLossConfig):
         """`largest_remainder` is the most rollouts that can be waiting when a step generates."""
         per_step = self.num_rollout_samples
         per_refill = self.buffer.generate_samples
-        longest_wait = math.ceil((largest_remainder + per_refill) / per_step) - 1
+        longest_wait = math.ceil((largest_remainder + per_refill) / per_step) - 1 + self.buffer.steps_ahead
         max_staleness = self.buffer.max_staleness
         if max_staleness is not None and max_staleness < longest_wait:
+            ahead = f", steps_ahead={self.buffer.steps_ahead}" if self.buffer.steps_ahead else ""
             raise KeyConflict(
                 f"{key_prefix}buffer.max_staleness={max_staleness} would waste rollouts: with generate_samples="
-                f"{per_refill} and {per_step} a step, some wait {longest_wait} steps. Raise it to {longest_wait}, or "
-                "lower generate_samples."
+                f"{per_refill}{ahead} and {per_step} a step, some wait {longest_wait} steps. Raise it to "
+                f"{longest_wait}, or lower generate_samples{' or steps_ahead' if ahead else ''}."
             )
 
 
@@ -229,6 +283,10 @@ class ActorConfig:
                 f"remote_critic_rm.combine_rm_and_critic_server=true: {ppo.advantage_estimator} has no critic. "
                 "Set it to false."
             )
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.model.ppo.generation.engine == "vllm" and not self.trainer.ppo.replay_from
 
     def _check_groups(self) -> None:
         ppo = self.trainer.ppo

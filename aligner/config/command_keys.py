@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.dotted_keys import leaf_keys
+from aligner.config.generator import GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.reward_training import RewardTrainingConfig
 
@@ -15,11 +16,13 @@ COMMANDS: dict[str, tuple[str, type]] = {
     "critic": ("serve-critic", CriticConfig),
     "reward": ("serve-reward", RewardConfig),
     "rm": ("train-reward", RewardTrainingConfig),
+    "generator": ("serve-generator", GeneratorConfig),
 }
 _ROLE_OF_SECTION = {
     "actor": "actor",
     "actor_rollout_ref": "actor",
     "critic": "critic",
+    "generator": "generator",
     "reward": "reward",
     "reward_model": "reward",
 }

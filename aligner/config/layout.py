@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.dotted_keys import with_key
-from aligner.config.run import ProgramConfig, RoleConfig
+from aligner.config.generator import GeneratorConfig
+from aligner.config.reward_training import RewardTrainingConfig
+from aligner.config.run import ModelRoleConfig, ProgramConfig, RoleConfig
 from aligner.errors import UserError
 
 
@@ -41,8 +43,10 @@ def divisors(*numbers: int) -> str:
 
 def layout_of(config: ProgramConfig, prefix: str = "") -> Layout:
     """Refuses a layout that is impossible whatever the model. In messages, every key is prefixed with `prefix`."""
-    model = config.model
     ranks = config.trainer.num_nodes * config.trainer.devices
+    if isinstance(config, GeneratorConfig):
+        return Layout("vllm", ranks, tensor=config.tensor_parallel_size)
+    model = config.model
     sizes = _model_parallel_sizes(config)
     ranks_per_replica = math.prod(sizes)
     if ranks % ranks_per_replica:
@@ -71,13 +75,18 @@ def layout_of(config: ProgramConfig, prefix: str = "") -> Layout:
 def with_fewest_ranks(config: RoleConfig) -> RoleConfig:
     """If the user chose no devices, give the role as many as its parallel sizes need."""
     trainer = config.trainer
-    if trainer.num_nodes > 1 or trainer.devices > 1 or trainer.device_ids is not None:
+    if (
+        isinstance(config, GeneratorConfig)
+        or trainer.num_nodes > 1
+        or trainer.devices > 1
+        or trainer.device_ids is not None
+    ):
         return config
     ranks = math.lcm(math.prod(_model_parallel_sizes(config)), _generation_tensor_size(config))
     return with_key(config, "trainer.devices", ranks)
 
 
-def _choose_backend(config: ProgramConfig, prefix: str, is_model_parallel: bool) -> str:
+def _choose_backend(config: ModelRoleConfig | RewardTrainingConfig, prefix: str, is_model_parallel: bool) -> str:
     backend = config.model.backend
     if backend == "auto":
         backend = "megatron" if is_model_parallel else "hf"
@@ -88,7 +97,7 @@ def _choose_backend(config: ProgramConfig, prefix: str, is_model_parallel: bool)
     return backend
 
 
-def _model_parallel_sizes(config: ProgramConfig) -> tuple[int, int, int]:
+def _model_parallel_sizes(config: ModelRoleConfig | RewardTrainingConfig) -> tuple[int, int, int]:
     model = config.model
     return model.tensor_model_parallel_size, model.pipeline_model_parallel_size, model.context_parallel_size
 

@@ -135,6 +135,7 @@ def _register_resolvers() -> None:
     OmegaConf.register_new_resolver("int_div", lambda a, b: a // b, replace=True)
     OmegaConf.register_new_resolver("subtract", lambda a, b: a - b, replace=True)
     OmegaConf.register_new_resolver("equal", lambda a, b: a == b, replace=True)
+    OmegaConf.register_new_resolver("nonzero", lambda value: bool(value), replace=True)
     OmegaConf.register_new_resolver("one_of", lambda value, *choices: value in choices, replace=True)
     OmegaConf.register_new_resolver("size_in_archive", _size_in_archive, replace=True)
 
@@ -180,7 +181,7 @@ def _apply_preset(config: DictConfig, name: str, roles: dict[str, str]) -> None:
         raise UserError(f"preset={name}: there is no such preset. Choose from {', '.join(files)}.")
     by_role = yaml.safe_load(files[name].read_text())
     for prefix, role in roles.items():
-        for key, value in flatten(by_role[role], prefix):
+        for key, value in flatten(by_role.get(role, {}), prefix):
             OmegaConf.update(config, key, value)
 
 

@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 from aligner.config.actor import ActorConfig
+from aligner.config.generator import GeneratorConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import JUDGE, RewardConfig
 from aligner.config.reward_training import RewardTrainingConfig
@@ -15,6 +17,10 @@ from aligner.nemo.archive import is_nemo
 
 MODEL_KEY = "pretrained_checkpoint.restore_from_path"
 REFERENCE_KEY = "model.ppo.reference.restore_from_path"
+VLLM_REMEDY = (
+    "vLLM needs an environment of its own: `python3 -m venv ~/vllm && ~/vllm/bin/pip install vllm`. Then set the "
+    "generator's command=~/vllm/bin/vllm. See docs/vllm.md."
+)
 
 
 def as_paths(files: list[str] | str | None) -> list[Path]:
@@ -57,6 +63,8 @@ def quick_problems(config: ProgramConfig, prefix: str = "") -> list[str]:
         problems += _data_problems(config, prefix)
     if isinstance(config, RewardConfig):
         problems += _judge_key_problems(config, prefix)
+    if isinstance(config, GeneratorConfig) and not shutil.which(config.program[0]):
+        problems.append(f"{prefix}command={config.program[0]}: there is no such program. {VLLM_REMEDY}")
     return problems
 
 

@@ -1,5 +1,6 @@
 """The keys of `aligner run`, and which roles they call for. The defaults are in examples/conf/ppo.yaml."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -7,6 +8,7 @@ from typing import ClassVar
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.dotted_keys import with_key
+from aligner.config.generator import LORA_RANKS, GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.reward_training import RewardTrainingConfig
 from aligner.config.value_checks import KeyConflict
@@ -24,10 +26,12 @@ class RunConfig:
     max_restarts: Natural
     reward: RewardConfig
     critic: CriticConfig
+    generator: GeneratorConfig
     actor: ActorConfig
 
 
-RoleConfig = RewardConfig | CriticConfig | ActorConfig  # the config of a role that `aligner run` may start
+ModelRoleConfig = RewardConfig | CriticConfig | ActorConfig  # of a role whose own ranks run its model
+RoleConfig = ModelRoleConfig | GeneratorConfig  # of a role that `aligner run` may start
 ProgramConfig = RoleConfig | RewardTrainingConfig
 
 
@@ -64,7 +68,35 @@ def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
         del roles["critic"]
     if combined or remotes.reward_model.ip or ppo.replay_from or not has_rewards:
         del roles["reward"]
+    if not config.actor.uses_vllm or config.actor.model.ppo.generation.urls:
+        del roles["generator"]
+    elif (lora := config.actor.model.peft.lora) and not config.generator.lora_rank:
+        roles["generator"] = with_key(config.generator, "lora_rank", min(lora.adapter_dim, LORA_RANKS[-1]))
     return roles
+
+
+def works_alone(name: str, roles: Mapping[str, RoleConfig]) -> bool:
+    """Whether the other roles are mostly idle while this one works, so that it may use every core."""
+    actor = roles["actor"]
+    assert isinstance(actor, ActorConfig)
+    if "generator" in roles and actor.model.ppo.buffer.steps_ahead:
+        return False
+    return name == "generator" or (name == "actor" and "critic" not in roles)
+
+
+def with_shared_gpus_noted(roles: dict[str, RoleConfig]) -> dict[str, RoleConfig]:
+    """For roles on one machine: tells the generator whether another role has a model on its GPUs."""
+    generator = roles.get("generator")
+    if not isinstance(generator, GeneratorConfig) or generator.shares_gpus is not None:
+        return roles
+    others = [config for config in roles.values() if config is not generator]
+    with_models = [config for config in others if not isinstance(config, RewardConfig) or config.rm_model_file]
+    taken = {gpu for config in with_models for gpu in config.trainer.device_ids or ()}
+    try:
+        shares_gpus = not taken.isdisjoint(generator.trainer.device_ids or ())
+        return roles | {"generator": with_key(generator, "shares_gpus", shares_gpus)}
+    except KeyConflict as conflict:
+        raise UserError(f"generator.{conflict}") from None
 
 
 def _distils_without_rewards(config: RunConfig) -> bool:

@@ -1,6 +1,7 @@
 """The types of config values. Each `description` completes the error message "key=value: expected ..."."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, TypeVar
 
@@ -44,6 +45,11 @@ Host = Annotated[
     Field(description="a host name or address, with no http://"),
     _satisfies(lambda host: host != "" and set(host).isdisjoint(" /\n")),
 ]
+Url = Annotated[
+    str,
+    Field(description="an address such as http://127.0.0.1:8000"),
+    _satisfies(lambda url: _is_url(url)),
+]
 ModelName = Annotated[str, Field(pattern=r"^[_-]*[A-Za-z0-9][A-Za-z0-9_-]*$", description="letters, digits, _ and -")]
 Duration = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$", description="a time as DD:HH:MM:SS, in quotes in a file")]
 
@@ -62,6 +68,11 @@ def name_or_function(names: Sequence[str]) -> tuple[object, ...]:
         AfterValidator(lambda text: text.lower() if text.lower() in names else text),
         _satisfies(is_valid),
     )
+
+
+def _is_url(text: str) -> bool:
+    match = re.fullmatch(r"(https?://)?([\w.-]+|\[[\da-f:.]+\]):(\d{1,5})(/v1)?/?", text, re.ASCII | re.IGNORECASE)
+    return match is not None and 0 < int(match[3]) < 65536
 
 
 def _is_function_address(text: str) -> bool:

@@ -53,12 +53,24 @@ def threads_per_rank(threads: int | None, local_ranks: int) -> int:
     return max(1, (threads or all_cores()) // local_ranks)
 
 
+def uses_gpu(machine: HardwareConfig) -> bool:
+    wants_gpu = machine.accelerator in ("gpu", "cuda") or machine.device_ids is not None
+    return machine.accelerator != "cpu" and (wants_gpu or torch.cuda.is_available())
+
+
+def check_gpus(machine: HardwareConfig, remedy: str = "Ask only for those.") -> None:
+    needed = max(machine.device_ids) + 1 if machine.device_ids else machine.devices
+    if uses_gpu(machine) and needed > torch.cuda.device_count():
+        raise UserError(
+            f"trainer.devices and device_ids need {needed} GPUs, and PyTorch sees {torch.cuda.device_count()}. {remedy}"
+        )
+
+
 def set_up_device(machine: HardwareConfig, local_rank: int, local_ranks: int) -> ComputeDevice:
     """Pick this rank's device, and tune the process for it."""
     torch.set_num_threads(threads_per_rank(machine.threads, local_ranks))
     _keep_freed_memory()
-    wants_gpu = machine.accelerator in ("gpu", "cuda") or machine.device_ids is not None
-    if machine.accelerator == "cpu" or not (wants_gpu or torch.cuda.is_available()):
+    if not uses_gpu(machine):
         dtype = torch.bfloat16 if "bf16" in machine.precision else torch.float32
         return ComputeDevice(torch.device("cpu"), dtype, local_ranks)
     device = _set_up_gpu(machine, local_rank)

@@ -1,18 +1,24 @@
 """What the actor asks of a generation engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import FinishReason
+
+Timer = Callable[[str], AbstractContextManager[None]]  # adds a block's seconds to the metric time/NAME
 
 
 @dataclass(frozen=True, eq=False)
 class GenerationRequest:
     prompt: np.ndarray
     seed: tuple[int, ...]  # all of the response's randomness comes from this
+    group: int = 0  # shared by the requests of one prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +32,32 @@ class Completion:
         return self.finish_reason != "length"
 
 
-class Engine(Protocol):
-    """An engine gets the policy's weights through `GenerationBackend`."""
+@dataclass(frozen=True)
+class GenerationJob:
+    requests: Sequence[GenerationRequest]
+    policy_version: int  # how many steps the policy's current weights have taken
+    max_rows: int | None  # the most responses that one copy of the model decodes at once
+    deliver: Callable[[Mapping[int, Completion]], None]  # takes completions by the request's index, on any thread
 
-    def generate(self, requests: Sequence[GenerationRequest], max_rows: int | None) -> list[Completion]:
-        """One completion per request, in order, from the current weights. At most `max_rows` decode at once."""
+
+class Engine(Protocol):
+    """An engine gets the policy's weights through `GenerationBackend`. Only the actor's main thread calls it."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether completions arrive a few at a time. If not, they arrive together, and depend on the whole job."""
+
+    def submit(self, job: GenerationJob) -> Future[Metrics]:
+        """Sample with the policy's current weights. Those may change once this returns.
+
+        The future ends when every completion is delivered. Its result has the job's times.
+        """
+
+    def wait_for_devices(self) -> None:
+        """Returns when the engine no longer holds memory that the policy needs."""
+
+    def forget_weights(self) -> None:
+        """The policy was restored, so a version that was handed over may not be what it will be next time."""
+
+    def close(self) -> None:
+        """Abandon the jobs that are under way."""

@@ -16,12 +16,20 @@ from aligner.signals import AwakeClock
 
 HOST_VARIABLE = "ALIGNER_HOST"  # an address, or the name of a network interface
 LAUNCH_VARIABLE = "ALIGNER_LAUNCH"  # tells the files of this launch from those that an earlier one left
-ADDRESS_FILE = "address.json"  # in a server's folder
 
 
 class Address(NamedTuple):
     host: str
     port: int
+
+    def and_next(self, count: int) -> list["Address"]:
+        """This address and those of the following ports, `count` in all."""
+        return [Address(self.host, self.port + i) for i in range(count)]
+
+
+def address_file(folder: Path, node: int = 0) -> Path:
+    """In a server's folder. A server with replicas has one for each of its nodes."""
+    return folder / (f"address_{node}.json" if node else "address.json")
 
 
 def node_address() -> str:
@@ -45,8 +53,17 @@ def interface_of(address: str) -> str | None:
     return None
 
 
-def publish_address(path: Path, host: str, port: int, launch_id: str | None) -> None:
-    write_json(path, {"host": host, "port": port, "launch": launch_id, "node": socket.gethostname()})
+def publish_address(path: Path, host: str, port: int, launch_id: str | None, urls: list[str] | None = None) -> None:
+    address = {"host": host, "port": port, "launch": launch_id, "node": socket.gethostname()}
+    write_json(path, address | {"urls": urls} if urls else address)
+
+
+def last_port(path: Path) -> int | None:
+    """The port that an earlier start wrote to `path`."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        port = json.loads(path.read_text())["port"]
+        return port if port in range(1024, 32768) else None
+    return None
 
 
 def wait_for_address(path: Path, launch_id: str, seconds: float, publisher: str) -> Address:

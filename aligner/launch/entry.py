@@ -10,12 +10,12 @@ from aligner.config.dotted_keys import get_key, with_key
 from aligner.config.required import quick_problems
 from aligner.config.run import ProgramConfig, log_dir
 from aligner.errors import Paused, raise_problems
-from aligner.launch.addresses import ADDRESS_FILE, LAUNCH_VARIABLE, node_address, publish_address
+from aligner.launch.addresses import LAUNCH_VARIABLE, Address, address_file, last_port, node_address, publish_address
 from aligner.launch.events import WarningForwarder, report_step
 from aligner.launch.exits import end_process
 from aligner.launch.gate import mark_run_checked, supervised_peers, wait_until_run_is_checked
 from aligner.launch.liveness import start_heartbeat
-from aligner.launch.placement import placement_from_launcher, with_launcher_sizes
+from aligner.launch.placement import node_index, placement_from_launcher, with_launcher_nodes, with_launcher_sizes
 from aligner.launch.rank_processes import follow_rank_0, start_ranks
 from aligner.launch.role_folder import LOG_DIR_KEY, create_log, space_wait
 from aligner.launch.roles import DRIVER, Role, ServerInfo
@@ -24,7 +24,7 @@ from aligner.launch.stall_monitor import own_monitor
 from aligner.launch.start_up import begin_start_up, end_start_up, launch_time, quiet_libraries
 from aligner.launch.terminal import protect_output
 from aligner.serving.access import TOKEN_VARIABLE, access_token
-from aligner.serving.ports import claim_port, free_port, local_address, warn_if_open
+from aligner.serving.ports import check_access, claim_port, free_port, http_url, local_address
 from aligner.signals import on_stop_signal
 from aligner.storage.lock import locked
 
@@ -32,12 +32,13 @@ from aligner.storage.lock import locked
 def run_rank_0(role: Role, config: ProgramConfig) -> None:
     """Claim the role's folder and port, start its other ranks, and call its `main`."""
     token = access_token(TOKEN_VARIABLE) if role.server else None
+    node = 0 if role.has_ranks else node_index()
     with ExitStack() as stack:
         if role.trains:
             stack.enter_context(locked(log_dir(config), LOG_DIR_KEY))
         if role.server:
             create_log(log_dir(config) / role.server.log_file, config)
-            config = stack.enter_context(_claim_address(role.server, config, token))
+            config = stack.enter_context(_claim_address(role.server, config, token, node))
         ranks = stack.enter_context(start_ranks(role, config))
         main = role.load_main()
         from aligner.context import RoleContext  # it imports torch
@@ -46,6 +47,7 @@ def run_rank_0(role: Role, config: ProgramConfig) -> None:
             wait_until_run_is_checked()
         context = RoleContext(
             ranks,
+            node=node,
             launched_at=launch_time(),
             peers=supervised_peers() if role is DRIVER else {},
             on_checked=mark_run_checked,
@@ -64,10 +66,10 @@ def run_role(
         start_heartbeat(config.trainer.stall_seconds)
         if received_handover() is None:  # otherwise its parent watches it
             own_monitor(config.trainer.stall_seconds)
-        config = with_launcher_sizes(config)
+        config = with_launcher_sizes(config) if role.has_ranks else with_launcher_nodes(config)
         raise_problems(quick_problems(config))
         placement = placement_from_launcher()
-        if placement and placement.rank > 0:
+        if role.has_ranks and placement and placement.rank > 0:
             follow_rank_0(config, placement)
         else:
             on_rank_0(role, config)
@@ -92,19 +94,24 @@ def _prepare_process(role: Role) -> None:
 
 
 @contextmanager
-def _claim_address(server: ServerInfo, config: ProgramConfig, token: str | None) -> Iterator[ProgramConfig]:
+def _claim_address(server: ServerInfo, config: ProgramConfig, token: str | None, node: int) -> Iterator[ProgramConfig]:
     """Reserve the server's host and port, and write them to its folder. Yields the config with both filled in."""
     host_key = f"{server.section}.host"
     port_key = f"{server.section}.port"
     host = get_key(config, host_key)
     if host == "auto":
         host = node_address()
-    port = get_key(config, port_key) or free_port(host, taken=set())
-    with claim_port(host, port, server.section):
-        warn_if_open(host, server.section, token)
-        binds_every_interface = local_address(host) != host
-        public_host = node_address() if binds_every_interface else host
-        launch_id = os.environ.get(LAUNCH_VARIABLE)
-        space_wait(config).retry(publish_address, log_dir(config) / ADDRESS_FILE, public_host, port, launch_id)
+    check_access(host, server.section, token, server.needs_token)
+    path = address_file(log_dir(config), node)
+    count = server.port_count(config)
+    # Replicas that are started again take the same ports if they can, since their client may be waiting for them.
+    port = get_key(config, port_key) or free_port(host, set(), count, last_port(path) if server.has_replicas else None)
+    binds_every_interface = local_address(host) != host
+    addresses = Address(node_address() if binds_every_interface else host, port).and_next(count)
+    with ExitStack() as claims:
+        for address in addresses:
+            claims.enter_context(claim_port(host, address.port, server.section))
+        urls = [http_url(*address) for address in addresses] if server.has_replicas else None
+        space_wait(config).retry(publish_address, path, *addresses[0], os.environ.get(LAUNCH_VARIABLE), urls)
         config = with_key(config, host_key, host)
         yield with_key(config, port_key, port)

@@ -6,7 +6,7 @@ from functools import partial
 from aligner.config.dotted_keys import get_key, with_key
 from aligner.config.run import ProgramConfig, RoleConfig, RunConfig, log_dir, wanted_roles
 from aligner.errors import UserError
-from aligner.launch.addresses import ADDRESS_FILE, LAUNCH_VARIABLE, wait_for_address
+from aligner.launch.addresses import LAUNCH_VARIABLE, Address, address_file, wait_for_address
 from aligner.launch.entry import run_rank_0, run_role
 from aligner.launch.roles import DRIVER, SERVERS, Role, ServerInfo
 from aligner.launch.run import write_report
@@ -45,10 +45,15 @@ def _drive_run(
 ) -> None:
     """Wait until each server has written its address, then run the driver against them."""
     seconds = get_key(config, STARTUP_SECONDS_KEY)
-    addresses = {
-        name: wait_for_address(log_dir(roles[name]) / ADDRESS_FILE, launch_id, seconds, f"The {name} server")
-        for name in SERVERS
-        if name in roles
-    }
+    addresses = {name: _wait_for_addresses(name, roles[name], launch_id, seconds) for name in SERVERS if name in roles}
     run_rank_0(role, with_server_addresses(config, roles, addresses))
     write_report(run_config, log_dir(config))
+
+
+def _wait_for_addresses(name: str, config: RoleConfig, launch_id: str, seconds: float) -> list[Address]:
+    server = SERVERS[name]
+    addresses = []
+    for node in range(config.trainer.num_nodes if server.has_replicas else 1):
+        first = wait_for_address(address_file(log_dir(config), node), launch_id, seconds, f"The {name} server")
+        addresses += first.and_next(server.port_count(config))
+    return addresses

@@ -57,6 +57,31 @@ def with_launcher_sizes(config: ProgramConfig) -> ProgramConfig:
         raise UserError(f"trainer.{conflict}") from None
 
 
+def with_launcher_nodes(config: ProgramConfig) -> ProgramConfig:
+    """The same for a role that is one process on each node."""
+    hardware = config.trainer
+    placement = placement_from_launcher()
+    if placement and placement.local_size > 1:
+        raise UserError(
+            f"{placement.local_size} tasks were started on this node. Start one on each node, as with "
+            "--ntasks-per-node=1, and give it the node's GPUs as trainer.devices."
+        )
+    started = placement.size if placement else 1
+    if hardware.num_nodes not in (1, started):
+        raise UserError(
+            f"trainer.num_nodes={hardware.num_nodes}, and the role was started on {started}. Start it with srun, with "
+            "one task on each node."
+        )
+    threads = hardware.threads or _cores_from_srun(placement)
+    return with_key(config, "trainer", replace(hardware, num_nodes=started, threads=threads))
+
+
+def node_index() -> int:
+    """For a role that is one process on each node."""
+    placement = placement_from_launcher()
+    return placement.rank if placement else 0
+
+
 def _from_torchrun() -> RankPlacement:
     return RankPlacement(
         rank=int(os.environ["RANK"]),

@@ -41,6 +41,9 @@ _RENDEZVOUS_SECONDS = 900
 @contextmanager
 def start_ranks(role: Role, config: ProgramConfig) -> Iterator["Ranks"]:
     """For rank 0. The other ranks follow its commands until the block ends."""
+    if not role.has_ranks:
+        yield _one_cpu_rank()
+        return
     size = layout_of(config).ranks
     placement = placement_from_launcher()
     store_file = None
@@ -64,6 +67,17 @@ def follow_rank_0(config: ProgramConfig, placement: RankPlacement) -> None:
     end_start_up()
     with _watching_ranks(ranks, config):
         ranks.follow()
+
+
+def _one_cpu_rank() -> "Ranks":
+    """It leaves the GPUs untouched."""
+    import torch
+
+    from aligner.distributed.device import ComputeDevice
+    from aligner.distributed.ranks import Ranks
+    from aligner.distributed.world import World
+
+    return Ranks(World(ComputeDevice(torch.device("cpu"), torch.float32)))
 
 
 def _watching_ranks(ranks: "Ranks", config: ProgramConfig) -> AbstractContextManager[None]:

@@ -22,6 +22,12 @@ class ServerInfo:
     name_key: str | None = None  # a key of the server's whose value the driver needs as `name`
     # Set if a run can use a standing server in place of its own: the variable that holds that server's token.
     standing_token_variable: str | None = None
+    needs_token: bool = False  # on any address but loopback; without this, a missing token is only warned of
+    # If so, it listens on `replicas` ports in a row on each of its nodes, and the driver gets them all as `urls`.
+    has_replicas: bool = False
+
+    def port_count(self, config: "ProgramConfig") -> int:
+        return getattr(config, "replicas", 1)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Role:
     trains: bool  # if so, its folder is locked, a restart resumes from there, and a save needs it to be running
     server: ServerInfo | None = None
     in_run: bool = True  # whether `aligner run` may start it
+    has_ranks: bool = True  # if not, it is one process on each node, which starts what it needs there
 
     def load_config_class(self) -> "type[ProgramConfig]":
         return pkgutil.resolve_name(self.config)
@@ -69,9 +76,25 @@ _TABLE = (
         server=ServerInfo(section="trainer.ppo", client_section="remote_critic_rm.critic", log_file="triton.log"),
     ),
     Role(
+        name="generator",
+        command="serve-generator",
+        summary="run vLLM, which generates for an actor",
+        config="aligner.config.generator:GeneratorConfig",
+        main="aligner.generator.main:main",
+        trains=False,
+        server=ServerInfo(
+            section="inference",
+            client_section="model.ppo.generation",
+            log_file="vllm_0.log",
+            needs_token=True,
+            has_replicas=True,
+        ),
+        has_ranks=False,
+    ),
+    Role(
         name="actor",
         command="train-actor",
-        summary="train a policy against those two servers",
+        summary="train a policy against those servers",
         config="aligner.config.actor:ActorConfig",
         main="aligner.actor.main:main",
         trains=True,

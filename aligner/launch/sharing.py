@@ -6,17 +6,16 @@ import sys
 from dataclasses import replace
 
 from aligner.config.dotted_keys import with_key
-from aligner.config.run import RoleConfig
+from aligner.config.run import RoleConfig, with_shared_gpus_noted, works_alone
 from aligner.launch.roles import RUN_ROLES
 
 
 def share_machine(roles: dict[str, RoleConfig], cores: int, gpus: int) -> dict[str, RoleConfig]:
     """Fill in each role's threads and GPUs, unless the user has set them. The driver comes first in the result.
 
-    A role that is the only one to train gets every core, and any other gets half. Each role takes the next unused
-    GPUs. Once those run out, roles share the last ones.
+    A role that works while the others wait gets every core, and any other gets half. Each role takes the next
+    unused GPUs. Once those run out, roles share the last ones.
     """
-    training_roles = [name for name in roles if RUN_ROLES[name].trains]
     placed = {}
     next_gpu = 0
     for name in reversed(RUN_ROLES):
@@ -28,10 +27,10 @@ def share_machine(roles: dict[str, RoleConfig], cores: int, gpus: int) -> dict[s
             first_gpu = min(next_gpu, gpus - hardware.devices)
             next_gpu = first_gpu + hardware.devices
             device_ids = list(range(first_gpu, next_gpu))
-        fair_share = cores if training_roles == [name] else max(1, cores // 2)
+        fair_share = cores if works_alone(name, roles) else max(1, cores // 2)
         hardware = replace(hardware, threads=hardware.threads or fair_share, device_ids=device_ids)
         placed[name] = with_key(roles[name], "trainer", hardware)
-    return placed
+    return with_shared_gpus_noted(placed)
 
 
 def count_gpus() -> int:

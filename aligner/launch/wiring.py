@@ -9,10 +9,10 @@ from aligner.config.dotted_keys import get_key, with_key
 from aligner.config.load import default_of
 from aligner.config.run import ProgramConfig, RoleConfig, RunConfig
 from aligner.launch.addresses import Address
-from aligner.launch.roles import DRIVER, SERVERS
+from aligner.launch.roles import DRIVER, SERVERS, ServerInfo
 from aligner.launch.sharing import count_gpus, share_machine
 from aligner.serving.access import TOKEN_VARIABLE, access_token
-from aligner.serving.ports import free_port, local_address
+from aligner.serving.ports import free_port, http_url, local_address
 
 log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=ProgramConfig)
@@ -23,32 +23,36 @@ _OWN_SERVERS_STARTUP_SECONDS = 86_400.0  # if one of the run's own servers fails
 def wire(roles: dict[str, RoleConfig]) -> dict[str, RoleConfig]:
     """The configs of roles that all run on this machine, with their ports, threads and GPUs filled in."""
     wired = dict(roles)
-    addresses: dict[str, Address] = {}
+    addresses: dict[str, list[Address]] = {}
     for name, server in SERVERS.items():
         if name not in roles:
             continue
         settings = get_key(roles[name], server.section)
         host = "127.0.0.1" if settings.host == "auto" else settings.host
         port = settings.port
+        count = server.port_count(roles[name])
         if port in (0, default_value(name, f"{server.section}.port")):
-            port = free_port(host, taken={address.port for address in addresses.values()})
-        addresses[name] = Address(local_address(host), port)
+            port = free_port(host, {address.port for taken in addresses.values() for address in taken}, count)
+        addresses[name] = Address(local_address(host), port).and_next(count)
         wired[name] = with_key(roles[name], server.section, replace(settings, host=host, port=port))
     wired[DRIVER.name] = with_server_addresses(roles[DRIVER.name], roles, addresses)
     return share_machine(wired, len(os.sched_getaffinity(0)), count_gpus())
 
 
-def with_server_addresses(driver: Config, roles: dict[str, RoleConfig], addresses: dict[str, Address]) -> Config:
+def with_server_addresses(driver: Config, roles: dict[str, RoleConfig], addresses: dict[str, list[Address]]) -> Config:
     """The driver's config, pointed at the servers that this run starts."""
     uses_standing_server = any(
-        server.standing_token_variable and name not in roles and get_key(driver, server.client_section).ip
-        for name, server in SERVERS.items()
+        name not in roles and _names_standing_server(driver, server) for name, server in SERVERS.items()
     )
     is_default_wait = get_key(driver, STARTUP_SECONDS_KEY) == default_value(DRIVER.name, STARTUP_SECONDS_KEY)
     if is_default_wait and not uses_standing_server:
         driver = with_key(driver, STARTUP_SECONDS_KEY, _OWN_SERVERS_STARTUP_SECONDS)
-    for name, address in addresses.items():
+    for name, replicas in addresses.items():
         server = SERVERS[name]
+        if server.has_replicas:
+            driver = with_key(driver, f"{server.client_section}.urls", [http_url(*replica) for replica in replicas])
+            continue
+        (address,) = replicas
         _warn_if_replaced(driver, name, address)
         driver = with_key(driver, f"{server.client_section}.ip", address.host)
         driver = with_key(driver, f"{server.client_section}.port", address.port)
@@ -70,6 +74,11 @@ def prepare_tokens(roles: dict[str, RoleConfig]) -> None:
 def default_value(role_name: str, key: str) -> object:
     """What a role's key is under `aligner run` when the user does not set it."""
     return default_of(RunConfig, f"{role_name}.{key}")
+
+
+def _names_standing_server(driver: ProgramConfig, server: ServerInfo) -> bool:
+    section = get_key(driver, server.client_section)
+    return bool(section.urls if server.has_replicas else server.standing_token_variable and section.ip)
 
 
 def _warn_if_replaced(driver: ProgramConfig, name: str, address: Address) -> None:

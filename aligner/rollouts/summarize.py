@@ -24,8 +24,17 @@ def summarize_rollouts(prefix: str, rollouts: Sequence[Rollout]) -> Metrics:
         metrics["kl"] = fmean(kls)
     metrics["length"] = float(lengths.mean())
     metrics["finished"] = fmean(rollout.finished for rollout in rollouts)
+    if (gap := sampler_gap(rollouts)) is not None:
+        metrics["sampler_gap"] = gap
     metrics |= {f"reward/{name}": mean for name, mean in mean_parts(rollouts).items()}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def sampler_gap(rollouts: Sequence[Rollout]) -> float | None:
+    """The mean distance between the trainer's log-probs and the sampler's. None if no rollout has both."""
+    recomputed = [rollout for rollout in rollouts if len(rollout.sampler_logprobs)]
+    gaps = [np.abs(rollout.logprobs - rollout.sampler_logprobs)[rollout.sampled] for rollout in recomputed]
+    return float(np.concatenate(gaps).mean()) if gaps else None
 
 
 def without_rewards(row: Metrics) -> Metrics:

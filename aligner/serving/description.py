@@ -51,6 +51,7 @@ def _with_functions(description: ServerDescription, functions: FunctionSum) -> S
         function_seconds=max(function.max_seconds for function in functions.functions),
         function_row_seconds=max(function.max_row_seconds for function in functions.functions),
         functions=served,
+        function_workers=max(function.config.workers for function in functions.functions),
         shipped_function=first_shipped.shipped_function,
         shipped_function_kwargs=first_shipped.shipped_function_kwargs,
     )

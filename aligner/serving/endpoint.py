@@ -24,6 +24,11 @@ class Endpoint:
     batching: bool  # whether Triton merges requests; if so, the shapes leave out the batch dimension
     description: ServerDescription
 
+    @property
+    def overlaps_requests(self) -> bool:
+        """Whether `answer` is called on several threads, so that spare workers can start on another request."""
+        return self.description.function_workers > 1
+
 
 def as_failure(error: Exception) -> AlignerError:
     """The error that the client is sent. The traceback of an unforeseen failure stays in the server's log."""

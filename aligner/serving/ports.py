@@ -32,26 +32,41 @@ def claim_port(host: str, port: int, section: str) -> socket.socket:
             time.sleep(0.1)
 
 
-def warn_if_open(host: str, section: str, token: str | None) -> None:
+def check_access(host: str, section: str, token: str | None, needs_token: bool) -> None:
+    """Warn of a server that anyone could use. With `needs_token`, refuse it."""
     if token is not None:
         return
-    _, address = _resolve(host, port=0)
+    try:
+        _, address = _resolve(host, port=0)
+    except OSError:
+        return  # claiming the port says what is wrong with the host
     if not ipaddress.ip_address(address[0]).is_loopback:
+        if needs_token:
+            raise UserError(
+                f"{section}.host={host} would let anyone who can reach it replace the model's weights. Set "
+                "ALIGNER_TOKEN, here and for the actor: export ALIGNER_TOKEN=$(openssl rand -hex 24)"
+            )
         log.warning("%s.host=%s lets anyone who can reach it use this server. Set ALIGNER_TOKEN.", section, host)
 
 
-def free_port(host: str, taken: set[int]) -> int:
-    """The port is below the range of outgoing connections, one of which could take it before the server is up."""
-    for port in random.SystemRandom().sample(range(20000, 32000), 200):
-        if port in taken:
+def free_port(host: str, taken: set[int], count: int = 1, preferred: int | None = None) -> int:
+    """The first of `count` in a row. They are below the ports of outgoing connections, which could take one."""
+    for port in filter(None, [preferred, *random.SystemRandom().sample(range(20000, 32000), 200)]):
+        ports = range(port, port + count)
+        if not taken.isdisjoint(ports):
             continue
         try:
-            _claim(host, port).close()
+            for each in ports:
+                _claim(host, each).close()
             return port
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 return port  # the server will say what is wrong with its host
     raise UserError(f"Found no free port on {host}. Give the servers' ports.")
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def local_address(host: str) -> str:

@@ -65,6 +65,7 @@ class ServerDescription:
     function_seconds: float = 0.0  # the longest that a call to a reward function may take, with its retries
     function_row_seconds: float = 0.0  # what each row may add to that, if a request takes several calls of a worker
     functions: tuple[ServedFunction, ...] = ()  # if there are any, the server takes the input `context`
+    function_workers: int = 1  # of the function that has the most. With more than 1, requests overlap
     # As in `functions`, for actors of an earlier version, which know only of one function.
     shipped_function: str | None = None
     shipped_function_kwargs: dict[str, Any] | None = None

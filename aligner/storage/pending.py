@@ -3,14 +3,16 @@
 import hashlib
 import json
 import logging
+import threading
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from aligner.errors import first_line
 from aligner.files import remove_leftovers, write_json
 from aligner.rollouts.rollout import Rollout
-from aligner.storage.dumps import RolloutDumps, read_if_whole, write_rollouts
+from aligner.storage.dumps import read_if_whole, write_rollouts
 from aligner.storage.full_disk import SpaceWait
 from aligner.storage.step_files import StepFiles
 
@@ -26,7 +28,10 @@ class Reward:
 
 
 class StepRewards:
-    """The rewards that have arrived for one step. Each belongs to a rollout's id and tokens together."""
+    """The rewards that have arrived for one step. Each belongs to a rollout's id and tokens together.
+
+    Any thread may add to it.
+    """
 
     def __init__(self, path: Path, space: SpaceWait, step: int, validation: bool) -> None:
         self.step = step
@@ -34,6 +39,7 @@ class StepRewards:
         self._path = path
         self._space = space
         self._rewards = self._read()
+        self._writing = threading.Lock()
 
     def cover(self, rollouts: Sequence[Rollout]) -> bool:
         return all(_key(rollout) in self._rewards for rollout in rollouts)
@@ -50,10 +56,12 @@ class StepRewards:
 
     def add(self, rollouts: Sequence[Rollout], rewards: Sequence[Reward]) -> None:
         """They are on disk when this returns. A rollout that already has a reward keeps it."""
-        for rollout, reward in zip(rollouts, rewards, strict=True):
-            self._rewards.setdefault(_key(rollout), reward)
-        stored = {key: asdict(reward) for key, reward in self._rewards.items()}
-        self._space.retry(write_json, self._path, {"format_version": FORMAT_VERSION, "rewards": stored})
+        arrived = {_key(rollout): reward for rollout, reward in zip(rollouts, rewards, strict=True)}
+        with self._writing:
+            merged = arrived | self._rewards
+            stored = {key: vars(reward) for key, reward in merged.items()}
+            self._space.retry(write_json, self._path, {"format_version": FORMAT_VERSION, "rewards": stored})
+            self._rewards = merged
 
     def add_from_dumps(self, rollouts: Sequence[Rollout]) -> None:
         """Take the rewards of rollouts that an earlier launch scored and dumped."""
@@ -75,50 +83,57 @@ class StepRewards:
 
 
 class PendingRollouts:
-    """For training or for validation. Each step has one file of rewards, and at most one generation at its start.
+    """For training or for validation.
 
-    Under dynamic sampling, it may also have make-up generations, which replace the groups that were dropped.
+    A step has one file of rewards, for the rollouts that it uses. It also has a folder for the rollouts that were
+    requested during it, with a file for each lot that arrived together.
     """
 
-    def __init__(self, folder: Path, space: SpaceWait) -> None:
+    def __init__(self, folder: Path, space: SpaceWait, is_validation: bool) -> None:
         self._folder = folder
         self._space = space
-        self._generations = RolloutDumps(folder)
-        self._make_ups = StepFiles(folder, ".make_up")
-        self._rewards = StepFiles(folder, ".rewards.json")
+        self._is_validation = is_validation
+        self._generations = StepFiles(folder, "")
+        self._reward_files = StepFiles(folder, ".rewards.json")
+        self._rewards_in_use: WeakValueDictionary[int, StepRewards] = WeakValueDictionary()
+        self._damaged: list[Path] = []
 
-    def generation(self, step: int) -> list[Rollout] | None:
-        """What was generated for `step`, if that is on disk."""
-        return self._generations.read_if_whole(step)
+    def generated(self, step: int, ids: Sequence[int]) -> dict[int, Rollout]:
+        """Those of `ids` that were requested during `step` and are on disk."""
+        found: dict[int, Rollout] = {}
+        names = {path.name for path in self._generations.path(step).glob("*")}
+        for first_id in ids:
+            path = self._generation_path(step, first_id)
+            if first_id not in found and path.name in names:
+                found = {rollout.id: rollout for rollout in read_if_whole(path, self._damaged) or []} | found
+        return {i: found[i] for i in ids if i in found}
 
-    def make_up_generation(self, step: int, first_id: int) -> list[Rollout] | None:
-        return read_if_whole(self._make_up_path(step, first_id), self._generations.damaged)
-
-    def has_generation(self, step: int) -> bool:
-        return self._generations.path(step).exists() or any(self._make_ups.path(step).glob("from_*.parquet"))
-
-    def add_generation(self, step: int, rollouts: Sequence[Rollout], is_make_up: bool = False) -> None:
-        path = self._make_up_path(step, rollouts[0].id) if is_make_up else self._generations.path(step)
-        self._space.retry(write_rollouts, path, rollouts, {})
+    def add_generation(self, step: int, rollouts: Sequence[Rollout]) -> None:
+        self._space.retry(write_rollouts, self._generation_path(step, rollouts[0].id), rollouts, {})
 
     def rewards(self, step: int) -> StepRewards:
-        return StepRewards(self._rewards.path(step), self._space, step, validation=self._folder.name == "validation")
+        """All who use a step's rewards at one time get the same object, so that none overwrites another's."""
+        rewards = self._rewards_in_use.get(step)
+        if rewards is None:
+            rewards = StepRewards(self._reward_files.path(step), self._space, step, self._is_validation)
+            self._rewards_in_use[step] = rewards
+        return rewards
 
     def remove_generations_before(self, step: int) -> None:
         self._generations.remove_before(step)
-        self._make_ups.remove_before(step)
 
     def remove_rewards_before(self, step: int) -> None:
-        self._rewards.remove_before(step)
+        self._reward_files.remove_before(step)
 
-    def remove_after(self, step: int) -> None:
+    def remove_after(self, step: int, steps_ahead: int = 0) -> None:
+        """The rewards of the next `steps_ahead` steps stay, as their rollouts were requested by `step`."""
         self._generations.remove_after(step)
-        self._make_ups.remove_after(step)
-        self._rewards.remove_after(step)
-        remove_leftovers(self._folder)
+        self._reward_files.remove_after(step + steps_ahead)
+        if not self._rewards_in_use:  # otherwise a draft may be one that is being written
+            remove_leftovers(self._folder)
 
-    def _make_up_path(self, step: int, first_id: int) -> Path:
-        return self._make_ups.path(step) / f"from_{first_id}.parquet"
+    def _generation_path(self, step: int, first_id: int) -> Path:
+        return self._generations.path(step) / f"from_{first_id}.parquet"
 
 
 def _key(rollout: Rollout) -> str:

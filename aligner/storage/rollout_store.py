@@ -14,24 +14,24 @@ DROPPED_FOLDER = "dropped"
 
 
 class RolloutStore:
-    def __init__(self, run_folder: Path, name: str, space: SpaceWait) -> None:
+    def __init__(self, run_folder: Path, name: str, space: SpaceWait, is_validation: bool) -> None:
         self.dumps = RolloutDumps(run_folder / name)
-        self.pending = PendingRollouts(run_folder / PENDING_FOLDER / name, space)
+        self.pending = PendingRollouts(run_folder / PENDING_FOLDER / name, space, is_validation)
         self._space = space
+        self._is_validation = is_validation
 
-    def generation(self, step: int, ids: range, is_make_up: bool = False) -> list[Rollout] | None:
-        """The rollouts that were generated for `step`, or None unless all of them are on disk.
-
-        The built-in engine's results depend on the shape of its batch, so a part of a generation cannot be made alone.
-        """
-        pending = self.pending.make_up_generation(step, ids.start) if is_make_up else self.pending.generation(step)
-        if pending and [rollout.id for rollout in pending] == list(ids):
-            return pending
-        dumped: dict[int, Rollout] = {}
-        while len(dumped) < len(ids) and (scored := self.scored(step)):
-            dumped |= {rollout.id: rollout.as_generated() for rollout in scored if rollout.id in ids}
-            step += 1  # surplus rollouts are in the dumps of the next steps
-        return [dumped[rollout_id] for rollout_id in ids] if len(dumped) == len(ids) else None
+    def generated(self, step: int, ids: Sequence[int]) -> dict[int, Rollout]:
+        """Those of `ids`, which are requested during `step`, that an earlier launch has put on disk."""
+        found = self.pending.generated(step, ids)
+        if len(found) == len(ids) or self._is_validation:  # every validation has the same ids
+            return found
+        wanted = set(ids)
+        for later_step in self.dumps.steps():  # surplus rollouts, and those made ahead, are in later steps' dumps
+            if later_step >= step and len(found) < len(ids):
+                found |= {
+                    rollout.id: rollout.as_generated() for rollout in self.scored(later_step) if rollout.id in wanted
+                }
+        return found
 
     def scored(self, step: int) -> list[Rollout]:
         """The rollouts of `step` that are stored with their rewards."""
@@ -39,31 +39,28 @@ class RolloutStore:
 
     def write_dump(self, step: int, batch: Sequence[Rollout], metadata: dict[str, object] | None = None) -> None:
         self._space.retry(self.dumps.write, step, batch, metadata)
-        # A step generates only if it needs more than is waiting, so it has scored all that earlier generations left.
-        if self.pending.has_generation(step):
-            self.pending.remove_generations_before(step)
 
     def remove_dumps_before(self, step: int) -> None:
         self.dumps.remove_before(step)
 
-    def remove_after(self, step: int) -> None:
+    def remove_after(self, step: int, steps_ahead: int = 0) -> None:
         self.dumps.remove_after(step)
         remove_leftovers(self.dumps.folder)
-        self.pending.remove_after(step)
+        self.pending.remove_after(step, steps_ahead)
 
 
 class TrainingStore(RolloutStore):
     """It also holds the groups that dynamic sampling dropped. They are apart, so that a dump is what trained."""
 
     def __init__(self, run_folder: Path, space: SpaceWait) -> None:
-        super().__init__(run_folder, "rollouts", space)
+        super().__init__(run_folder, "rollouts", space, is_validation=False)
         self.dropped = RolloutDumps(run_folder / DROPPED_FOLDER)
 
     def scored(self, step: int) -> list[Rollout]:
         return super().scored(step) + (self.dropped.read_if_whole(step) or [])
 
     def write_dropped(self, step: int, rollouts: Sequence[Rollout]) -> None:
-        """Call it before `write_dump`, which deletes pending generations. A step that dropped nothing has no file."""
+        """Call it before `write_dump`. A step that dropped nothing has no file."""
         if rollouts:
             self._space.retry(self.dropped.write, step, rollouts)
         else:
@@ -73,7 +70,7 @@ class TrainingStore(RolloutStore):
         super().remove_dumps_before(step)
         self.dropped.remove_before(step)
 
-    def remove_after(self, step: int) -> None:
-        super().remove_after(step)
+    def remove_after(self, step: int, steps_ahead: int = 0) -> None:
+        super().remove_after(step, steps_ahead)
         self.dropped.remove_after(step)
         remove_leftovers(self.dropped.folder)

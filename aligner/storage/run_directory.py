@@ -42,7 +42,7 @@ class RunDirectory:
         self._store = CheckpointStore(self.folder)
         self.space = SpaceWait(config.exp_manager.full_disk_seconds)
         self.training = TrainingStore(self.folder, self.space)
-        self.validation = RolloutStore(self.folder, "validation", self.space)
+        self.validation = RolloutStore(self.folder, "validation", self.space, is_validation=True)
         self.metrics = MetricsWriter(self.folder, self.space)
         self._last_stored_step = 0  # of those that earlier launches took
         self._critic_settings: dict[str, object] = {}
@@ -134,14 +134,18 @@ class RunDirectory:
                 extra={"about": "run"},
             )
 
-    def take_step_anew(self, step: int) -> None:
+    def has_stored(self, step: int) -> bool:
+        """Whether an earlier launch took `step`."""
+        return step <= self._last_stored_step
+
+    def take_step_anew(self, step: int, steps_ahead: int) -> None:
         """`step` is about to get new rewards. What an earlier launch stored of the steps after it no longer applies."""
-        if step > self._last_stored_step:
+        if not self.has_stored(step):
             return
         log.warning("Step %d is not whole on disk, so it and the steps after it are taken anew.", step)
         self.metrics.rewind(step - 1)
         self.validation.remove_after(step - 1)
-        self.training.remove_after(step)
+        self.training.remove_after(step, steps_ahead)
         self._last_stored_step = step - 1
 
     def end_early(self, step: int) -> None:
@@ -177,11 +181,8 @@ class RunDirectory:
         """Whether this launch could make other rollouts or rewards than the last one did."""
         if self._stored_record is None:
             return True
-        before = self._stored_record.settings | self._stored_record.inputs
-        now = self.record.settings | self.record.inputs
-        if not self._started:
-            return before != now
-        return any(before[name] != now[name] for name in before.keys() & now.keys())  # a release may add names
+        before = self._stored_record.conditions
+        return self.record.differs_from(before) if self._started else before != self.record.conditions
 
     def _keep_steps(self, last: int) -> None:
         self.metrics.rewind(last)

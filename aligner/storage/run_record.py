@@ -56,6 +56,8 @@ _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
     "model.ppo.importance_correction": "truncate",
     "model.ppo.decoupled": False,
     "model.ppo.reference.enabled": True,
+    "model.ppo.buffer.steps_ahead": 0,
+    "model.ppo.generation.engine": "builtin",
     HAS_OTHER_REFERENCE: False,
 }
 
@@ -69,6 +71,16 @@ class RunRecord:
     inputs: dict[str, str]  # digests of the models and data, by name
     finished_step: int | None = None
     exhausted_rollouts: int | None = None  # if the run finished because its prompts ran out: how many they gave
+
+    @property
+    def conditions(self) -> dict[str, object]:
+        """All that the run's rollouts and rewards depend on."""
+        return self.settings | self.inputs
+
+    def differs_from(self, conditions: dict[str, object]) -> bool:
+        """Only the names that both have are compared, since a release may add names."""
+        own = self.conditions
+        return any(own[name] != conditions[name] for name in own.keys() & conditions.keys())
 
     def write(self, folder: Path) -> None:
         write_json(folder / "run.json", {"format_version": FORMAT_VERSION} | asdict(self))

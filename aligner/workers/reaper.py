@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -25,14 +26,24 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main(server_pid: int, descriptors: list[int]) -> int:
     """Start a worker that inherits `descriptors`, and return its exit code."""
+
+    def start() -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-m", _WORKER_MODULE, str(os.getpid()), *map(str, descriptors)]
+        worker = subprocess.Popen(command, pass_fds=descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return worker
+
+    return run_and_reap(server_pid, start)
+
+
+def run_and_reap(server_pid: int, start: Callable[[], subprocess.Popen[bytes]]) -> int:
+    """Returns the exit code of the child that `start` starts, once all its descendants are gone."""
     on_stop_signal(lambda *_: None)  # a signal to the whole job is meant for the server
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # the worker's orphans become our children, even those that left its session
     prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # the one signal that wakes this process even if it is frozen
-    command = [sys.executable, "-m", _WORKER_MODULE, str(os.getpid()), *map(str, descriptors)]
-    worker = subprocess.Popen(command, pass_fds=descriptors)
-    for descriptor in descriptors:
-        os.close(descriptor)
+    worker = start()
 
     awaited = {signal.SIGCHLD, signal.SIGCONT, STACK_SIGNAL}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from queue import LifoQueue
 
 from aligner.config.reward import FunctionConfig, RewardConfig
 from aligner.digests import digest
@@ -31,6 +32,9 @@ class RewardFunction:
         self._waits = [min(2**retry, _MAX_WAIT_SECONDS) for retry in range(config.reward_function_retries)]
         self._closed = threading.Event()
         self._workers = [FunctionWorker(function, config, self._closed) for _ in range(function.workers)]
+        self._idle_workers: LifoQueue[FunctionWorker] = LifoQueue()
+        for worker in reversed(self._workers):
+            self._idle_workers.put(worker)
         self._loaded = WorkerReply()
         self._warned_of: set[str] = set()
 
@@ -79,7 +83,10 @@ class RewardFunction:
         return waiting + (len(self._waits) + 1) * self._loaded["row_seconds"]
 
     def score(self, requests: Sequence[FunctionInput]) -> list[list[RowResult] | FunctionFailed]:
-        """Each request's unweighted results, or why it has none. No call holds rows of two requests."""
+        """Each request's unweighted results, or why it has none. No call holds rows of two requests.
+
+        Several threads may be in this method, and they share the workers.
+        """
         requests = [self._prepared(request) for request in requests]
         calls = [
             Call(index, rows)
@@ -91,7 +98,7 @@ class RewardFunction:
             if failure := self._missing_column(request):
                 queue.give_up(index, failure)
         with ThreadPoolExecutor(len(self._workers)) as threads:
-            list(threads.map(lambda worker: self._work(worker, queue, requests), self._workers[: len(calls)]))
+            list(threads.map(lambda _: self._work(queue, requests), self._workers[: len(calls)]))
         return [self._outcome(queue, index, len(request)) for index, request in enumerate(requests)]
 
     def close(self) -> None:
@@ -136,14 +143,17 @@ class RewardFunction:
                 return FunctionFailed(f"{self.config.label} takes the column {column!r}, which no record has.")
         return None
 
-    def _work(self, worker: FunctionWorker, queue: CallQueue, requests: Sequence[FunctionInput]) -> None:
+    def _work(self, queue: CallQueue, requests: Sequence[FunctionInput]) -> None:
         while call := queue.take():
             batch = requests[call.request].select(call.rows)
+            worker = self._idle_workers.get()
             try:
                 reply = worker.score(ScoreRequest(batch=vars(batch), indices=call.rows), self._loaded)
             except FunctionFailed as failure:
                 queue.finish(call, [None] * len(call.rows), failure)
                 continue
+            finally:
+                self._idle_workers.put(worker)
             if "unforeseen_file" in reply:
                 self._warn_of_unforeseen_file(reply["unforeseen_file"])
             queue.finish(call, reply["results"], worker.failure_in(reply))

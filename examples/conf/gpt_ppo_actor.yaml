@@ -54,7 +54,7 @@ trainer:
 remote_critic_rm:
   combine_rm_and_critic_server: null  # get rewards from the critic server; null does so if that server is combined
   pad_to_length: null  # pad requests to this length; aligner's servers do not need it
-  startup_seconds: 300  # how long to wait for the servers to be ready
+  startup_seconds: 300  # how long to wait for the servers, a generator too, to be ready
   outage_seconds: 300  # how long to keep retrying a server that has gone down
   request_seconds: 3600  # timeout for one request, plus the time that a reward function's tries may take
   reward_model:
@@ -100,7 +100,7 @@ model:
   ppo:
     num_rollout_samples: 512  # rollouts per PPO step
     num_rollouts_per_prompt: 1
-    rollout_micro_batch_size: null  # sequences decoded together; null is as many as fit in the KV cache
+    rollout_micro_batch_size: null  # sequences decoded together; null fills the KV cache, or is 256 per vLLM
     forward_micro_batch_size: ${.rollout_micro_batch_size}  # maximum sequences in a reference micro-batch
     num_val_samples: ${.num_rollout_samples}  # validation uses the first N prompts of its files, and warns of more
     val_rollout_micro_batch_size: ${.rollout_micro_batch_size}
@@ -124,14 +124,21 @@ model:
       restore_from_path: null  # another model with the policy's vocabulary, such as a teacher; null is the policy
     # Importance sampling: recompute the old log-probs with the trainer, and weight each token's loss by the trainer's
     # probability divided by the generator's.
-    recompute_logprobs: null  # null does so in bf16, on the megatron back end and with LongRoPE, where the two differ
-    decoupled: false  # recompute the old log-probs at the start of the step that trains on them, however stale they are
+    recompute_logprobs: null  # null does so where the two differ: in bf16, and with vLLM, megatron or LongRoPE
+    # Take the old log-probs from the weights at the start of the step that trains on them, however stale they are.
+    decoupled: ${nonzero:${.buffer.steps_ahead}}
     importance_correction: truncate  # a weight above the cap becomes the cap (truncate) or 0 (mask); none weights by 1
     importance_weight_cap: 2.0
     buffer:
       generate_samples: ${..num_rollout_samples}  # rollouts generated at a time; any surplus goes to later steps
-      # Maximum steps between generating a rollout and training on it. null is the lowest that generate_samples allows.
+      steps_ahead: 0  # generate and score this many later steps while one trains (docs/running-ahead.md)
+      # Maximum steps between generating a rollout and training on it. null is the lowest that the two keys above allow.
       max_staleness: null
+    generation:  # see docs/vllm.md
+      engine: builtin  # or vllm, for which `aligner run` starts a generator
+      urls: null  # generators that are already running, such as ["http://127.0.0.1:8000"]
+      weight_transfer: files  # or nccl, from GPU to GPU. A LoRA adapter always goes as a file
+      weights_dir: null  # where those files go, which the generators must see too; null is in explicit_log_dir
     sampling_params:
       use_greedy: false
       temperature: 1.0  # also applies to the log-probs, the reference model and the entropy

@@ -1,9 +1,10 @@
-# All three roles on this machine: aligner run OVERRIDES
+# All the roles on this machine: aligner run OVERRIDES
 # A server whose port is left at its default gets a free port, and the actor is given that address.
 
 defaults:
   - inference_rm@reward
   - gpt_ppo_critic@critic
+  - vllm_generator@generator
   - gpt_ppo_actor@actor
   - _self_
 
@@ -27,6 +28,20 @@ critic:
   model:
     global_batch_size: ${actor.model.global_batch_size}
     micro_batch_size: ${actor.model.micro_batch_size}
+
+generator:  # started with actor.model.ppo.generation.engine=vllm
+  pretrained_checkpoint:
+    restore_from_path: ${actor.pretrained_checkpoint.restore_from_path}
+  weight_transfer: ${actor.model.ppo.generation.weight_transfer}
+  max_restarts: ${max_restarts}
+  exp_manager:
+    explicit_log_dir: ${run_dir}/generator
+  trainer:
+    accelerator: ${actor.trainer.accelerator}
+    precision: ${actor.trainer.precision}
+    stall_seconds: ${actor.trainer.stall_seconds}
+  model:
+    encoder_seq_length: ${actor.model.encoder_seq_length}
 
 actor:
   exp_manager:

@@ -37,6 +37,7 @@ FREE_IN_ACTOR = """
     model.ppo.rollout_micro_batch_size model.ppo.forward_micro_batch_size
     model.ppo.num_val_samples model.ppo.val_rollout_micro_batch_size
     model.ppo.offload_adam_states model.ppo.generation_tensor_parallel_size model.ppo.buffer.max_staleness
+    model.ppo.generation.urls model.ppo.generation.weight_transfer model.ppo.generation.weights_dir
 """
 FREE_IN_CRITIC = """
     trainer.ppo.host trainer.ppo.port trainer.ppo.inference_micro_batch_size trainer.ppo.max_queue_delay_microseconds

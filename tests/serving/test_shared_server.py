@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from aligner import RequestRefused, RewardClient, ServerUnavailable
-from aligner.serving.ports import warn_if_open
+from aligner.serving.ports import check_access
 from aligner.serving.protocol import text_column, token_inputs
 from tests.support import functions, plain, tiny
 from tests.support.processes import Server, new_port, wait_until
@@ -117,7 +117,7 @@ def test_scoring_needs_the_token(server, token):
 
 def test_an_open_address_with_no_token_warns(caplog):
     for host, token, warned in (("127.0.0.1", None, False), ("0.0.0.0", TOKEN, False), ("0.0.0.0", None, True)):
-        warn_if_open(host, "inference", token)
+        check_access(host, "inference", token, needs_token=False)
         assert ("Set ALIGNER_TOKEN" in caplog.text) == warned
 
 

@@ -122,6 +122,9 @@ class HFBackend:
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         return self._weights.gathered()
 
+    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._weights.as_stored()
+
     @contextmanager
     def _prepare_generation(self) -> Iterator[GenerationModel]:
         """On one rank the training model generates, so there are no weights to copy and none can go stale."""

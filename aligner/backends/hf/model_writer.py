@@ -1,6 +1,8 @@
 """Writes a model in the form of its source, so that it loads wherever the source does."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -46,12 +48,26 @@ class ModelWriter:
         quantized = getattr(model.config, "quantization_config", None) is not None
         self._export_files.write(folder, architecture, torch.float32, quantized)
 
+    def stream(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that `write` would store, but for tied copies, a layer at a time. Fusing stays within a layer."""
+        buffers = self._saved_buffers()
+        for layer, members in groupby(weights, key=lambda named: _layer_of(named[0])):
+            part = dict(members) | {name: buffers.pop(name) for name in list(buffers) if _layer_of(name) == layer}
+            for name, weight in revert_weight_conversion(self._model, part).items():
+                yield self._prefix + name, weight
+        for name, buffer in revert_weight_conversion(self._model, buffers).items():
+            yield self._prefix + name, buffer
+        yield from self._unloaded_weights.items()
+
     def _as_stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """With the buffers that are saved, and named and fused as this architecture's weights are on disk."""
-        state = self._model.state_dict()
         device = next(iter(weights.values())).device
-        buffers = {name: buffer.to(device) for name, buffer in self._model.named_buffers() if name in state}
+        buffers = {name: buffer.to(device) for name, buffer in self._saved_buffers().items()}
         return revert_weight_conversion(self._model, weights | buffers)
+
+    def _saved_buffers(self) -> dict[str, Tensor]:
+        state = self._model.state_dict()
+        return {name: buffer for name, buffer in self._model.named_buffers() if name in state}
 
     def _tied_copies(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Each tied weight under the other names that it would have in the source."""
@@ -74,6 +90,12 @@ class ModelWriter:
             text_parts = tuple({".".join(name.split(".")[:2]) for name in own_names})
             return [name for name in source_names if not name.startswith(text_parts)]
         return []  # the source has older names, so its other weights may be stale copies of the model's
+
+
+def _layer_of(name: str) -> str:
+    """Such as model.layers.3. for a weight in a numbered layer, and its own module for any other."""
+    in_layer = re.match(r".*?\.\d+\.", name)
+    return in_layer[0] if in_layer else name.rpartition(".")[0]
 
 
 def _parameters(model: PreTrainedModel, remove_duplicate: bool = True) -> dict[str, Tensor]:

@@ -31,6 +31,10 @@ class ModelWeights:
             return self._adapters.merged_weights(gather)
         return ((name, gather(parameter.detach())) for name, parameter in self._model.named_parameters())
 
+    def as_stored(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective. Only rank 0's have their names on disk."""
+        return self._writer.stream(self.gathered()) if self._writer else self.gathered()
+
     def export(self, folder: Path) -> None:
         """Collective. Every rank helps to gather the weights. Rank 0 holds them all in host memory, and writes them."""
         is_writer = self._world.rank == 0

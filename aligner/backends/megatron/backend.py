@@ -153,6 +153,10 @@ class MegatronBackend:
         """Collective."""
         return self._weights.gather()
 
+    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective."""
+        return self.named_weights()
+
     @cached_property
     def _generation_replica(self) -> GenerationReplica:
         """Collective at its first use, when it may create a process group."""

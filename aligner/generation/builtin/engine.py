@@ -1,14 +1,17 @@
 """The built-in generation engine: it runs the decode loop on every rank of the policy."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
 from aligner.backends.collective import CollectiveBackend
 from aligner.backends.interfaces import GenerationBackend
+from aligner.background import completed
 from aligner.distributed.device import using_threads
 from aligner.generation.builtin.decode_loop import DecodeLoop, DecodeRules
-from aligner.generation.engine_api import Completion, GenerationRequest
+from aligner.generation.engine_api import Completion, GenerationJob, GenerationRequest, Timer
+from aligner.rollouts.metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,26 @@ class BuiltinEngine:
     rules: DecodeRules
     threads: int  # per rank
     interrupt: Callable[[], None]  # called before every token; it raises to abandon the generation
+    timer: Timer
+    streams = False
+
+    def submit(self, job: GenerationJob) -> Future[Metrics]:
+        """The policy's own weights and devices generate, so the job is done when this returns."""
+        with self.timer("wait_rollouts"), self.timer("generate"):
+            job.deliver(dict(enumerate(self.generate(job.requests, job.max_rows))))
+        return completed({})
+
+    def wait_for_devices(self) -> None:
+        pass
+
+    def forget_weights(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
     def generate(self, requests: Sequence[GenerationRequest], max_rows: int | None) -> list[Completion]:
+        """One completion per request, in order."""
         # If rank 0 alone left the loop, the other ranks would wait for it for ever.
         interrupt = self.interrupt if self.backend.num_ranks == 1 else _never_interrupt
         generate = partial(

@@ -29,6 +29,7 @@ class FrontEndSettings:
     token: str = field(repr=False)
     inference_needs_token: bool  # the rest of Triton's interface, such as unloading a model, always needs it
     max_request_tokens: int
+    overlaps_requests: bool = False  # if so, a request does not wait for the batch that Triton is running
 
     def check_access(self, method: str, path: str, headers: Mapping[str, str], has_body: bool) -> None:
         """Only the paths that are listed are open, so no other spelling of a path gets around the token."""

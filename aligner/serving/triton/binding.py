@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import asdict
 
 from pytriton.model_config import DynamicBatcher, ModelConfig, Tensor
@@ -20,12 +21,13 @@ _REPLY_SECONDS = 0.3  # for a reply to get from its callable to the client
 
 
 class EndpointRunner:
-    """Calls an endpoint for one batch at a time, whether the requests come through Triton or around it."""
+    """Calls an endpoint, whether the requests come through Triton or around it. Most take one batch at a time."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.large_requests = 0
-        self._lock = threading.Lock()
+        self._lock = nullcontext() if endpoint.overlaps_requests else threading.Lock()
+        self._busy_threads: set[int] = set()
         self._last_reply_at = 0.0
 
     def answer_large_request(self, request: Tensors) -> Tensors:
@@ -34,17 +36,19 @@ class EndpointRunner:
 
     def answer(self, requests: list[Tensors]) -> list[Tensors]:
         with self._lock:
+            self._busy_threads.add(threading.get_ident())
             try:
                 replies = self.endpoint.answer(requests)
             except Exception as error:
                 replies = [as_failure(error)] * len(requests)
             self._last_reply_at = time.monotonic()
+            self._busy_threads.remove(threading.get_ident())
         pairs = zip(requests, replies, strict=True)
         return [_reply_tensors(request, reply, self.endpoint.batching) for request, reply in pairs]
 
     def is_busy(self) -> bool:
         """Tells a server that is stopping whether requests are still under way."""
-        return self._lock.locked() or time.monotonic() < self._last_reply_at + _REPLY_SECONDS
+        return bool(self._busy_threads) or time.monotonic() < self._last_reply_at + _REPLY_SECONDS
 
 
 def bind_endpoint(triton: PatchedTriton, runner: EndpointRunner, config: ServerConfig, replicas: int) -> None:

@@ -2,7 +2,8 @@
 
 tritonserver cannot have the port itself. It takes its token on the command line, reads a whole body before it looks at
 the token, and has no limit on a body's size. It also copies each request to /dev/shm, which may be as small as 64 MB.
-So it listens on a private Unix socket, and large requests go around it, to large_requests.py.
+So it listens on a private Unix socket, and large requests go around it, to large_requests.py. Triton runs one batch
+at a time, so on a server whose reward functions have several workers, a request that would have to wait goes there too.
 """
 
 import re
@@ -96,7 +97,10 @@ class FrontEnd:
 
     async def _route(self, request: web.BaseRequest, body: list[bytes]) -> web.Response:
         size = sum(map(len, body))
-        if self._bytes_in_triton + size > _TRITON_BYTES and _INFER_PATH.fullmatch(request.rel_url.raw_path):
+        would_wait = self._settings.overlaps_requests and self._bytes_in_triton > 0
+        if (would_wait or self._bytes_in_triton + size > _TRITON_BYTES) and _INFER_PATH.fullmatch(
+            request.rel_url.raw_path
+        ):
             return await _forward(self._large_requests, request, body)
         self._bytes_in_triton += size
         try:

@@ -1,7 +1,7 @@
 """Answers the requests that are too large to pass through Triton's shared memory. It runs in the server's process.
 
 The front end sends them here, after it has checked their token and size. Each is answered alone: it fills its
-micro-batches without being merged with others.
+micro-batches without being merged with others. Requests that overlap (`Endpoint.overlaps_requests`) come here too.
 """
 
 import json

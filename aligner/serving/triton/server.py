@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from aligner.config.server_sections import ServerConfig
@@ -72,6 +73,8 @@ class TritonServer:
         on_stop_signal(lambda *_: self._stop_requested.set())
         signal.signal(signal.SIGCONT, lambda *_: self._was_suspended.set())
         clean_up_after_dead_servers()
+        overlaps_requests = all(endpoint.overlaps_requests for endpoint in endpoints)
+        self._front_end = replace(self._front_end, overlaps_requests=overlaps_requests)
         runners = {endpoint.name: EndpointRunner(endpoint) for endpoint in endpoints}
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Runs a call on another thread while the actor goes on with its own work."""
+"""Runs a call on another thread while the caller goes on with its own work."""
 
 import threading
 from collections.abc import Callable

@@ -1,0 +1,1 @@
+"""The vLLM engine: the actor's side of the generator role."""

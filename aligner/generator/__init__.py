@@ -1,0 +1,1 @@
+"""The generator role, which runs vLLM servers for an actor."""
