@@ -70,7 +70,7 @@ class DynamicSamplingCollector(PolicyCollector):
     def request(self, step: int) -> list[Rollout]:
         """The rollouts have their rewards. Raises PromptsRanOut, or a UserError if no group has a signal."""
         super().request(step)
-        self._run.training.pending.rewards(step).add_from_dumps(self._run.training.scored(step))
+        self._reuse_dumped_rewards(step)
         selection = self._selection = _Selection()
         while rollouts := self._assigned(step)[selection.scored :] or self._make_up(step):
             scored = self._pipeline.scorer.with_rewards(rollouts, self._scoring_of(step, rollouts))

@@ -50,6 +50,7 @@ class PolicyCollector(Collector):
             plan = self._buffer.plans[later_step]
             self._pipeline.generate(step, plan.all_ids)
             if later_step not in self._scoring and not self._run.has_stored(later_step):
+                self._reuse_dumped_rewards(later_step)  # a step in which the prompts ran out has its dropped groups
                 self._scoring[later_step] = self._pipeline.score(later_step, plan.ids)
         self._pipeline.collect(step, self._buffer.plans[step].all_ids)
         return self._assigned(step)
@@ -91,6 +92,9 @@ class PolicyCollector(Collector):
     def _batch(self, step: int) -> list[Rollout]:
         """The rollouts that the step trains on."""
         return self._assigned(step)
+
+    def _reuse_dumped_rewards(self, step: int) -> None:
+        self._run.training.pending.rewards(step).add_from_dumps(self._run.training.scored(step))
 
     def _scoring_of(self, step: int, rollouts: Sequence[Rollout]) -> Scoring:
         """A step that an earlier launch stored is not scored ahead, as it normally has its rewards."""
