@@ -49,6 +49,8 @@ class VllmCommand:
         threads = threads_per_rank(self.config.trainer.threads, self.config.trainer.devices)
         # Otherwise vLLM pins its threads to cores that other roles use, and runs g++ at the first request.
         cpu_defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+        if self.config.tensor_parallel_size == 1:  # otherwise the model runs in a third process, which starts slowly
+            cpu_defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         return cpu_defaults | inherited | required | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
 
     def _defaults(self) -> list[str]:
