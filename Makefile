@@ -5,7 +5,7 @@ WORKERS ?= -n 2 --dist loadfile
 TRL_VERSION := 1.20.0
 RUN_DIR ?= runs/sentiment-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install quickstart lint test test-all test-gpu test-nemo bench bench-server bench-growth
+.PHONY: install quickstart lint test test-all test-vllm test-gpu test-nemo bench bench-engines bench-server bench-growth
 
 install: $(VENV)/.installed $(VENV)/trl/trl-$(TRL_VERSION).dist-info
 
@@ -29,10 +29,15 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(BIN)/pytest $(WORKERS) -m 'not full'
+	$(BIN)/pytest $(WORKERS) -m 'not full and not vllm'
 
 test-all: install
-	$(BIN)/pytest $(WORKERS)
+	$(BIN)/pytest $(WORKERS) -m 'not vllm'
+
+# VLLM names a vLLM program, in an environment of its own.
+test-vllm: install
+	@command -v '$(VLLM)' >/dev/null || { echo "Set VLLM to a vllm program: make test-vllm VLLM=PATH" >&2; exit 2; }
+	VLLM='$(VLLM)' $(BIN)/pytest $(WORKERS) -m vllm
 
 test-gpu: install
 	TEST_ON_GPU=1 $(BIN)/pytest tests/backends/test_layouts.py tests/backends/hf/test_optimizer_offload.py tests/launch/test_layouts.py
@@ -45,6 +50,10 @@ test-gpu: install
 
 bench: install .venv-trl/.installed
 	$(BIN)/python benchmarks/versus_trl.py --trl-python .venv-trl/bin/python
+
+bench-engines: install
+	$(BIN)/python benchmarks/running_ahead.py
+	$(BIN)/python benchmarks/engine_speed.py '$(VLLM)'
 
 bench-server: install
 	$(BIN)/python benchmarks/server_throughput.py

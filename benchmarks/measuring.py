@@ -110,13 +110,20 @@ def run_command(folder: Path, run: Path, workload: Workload, steps: int, model: 
 
 
 def time_aligner(
-    folder: Path, workload: Workload, steps: int, overrides: Sequence[str] = (), warm_up: int = 1, model: str = MODEL
+    folder: Path,
+    workload: Workload,
+    steps: int,
+    overrides: Sequence[str] = (),
+    warm_up: int = 1,
+    model: str = MODEL,
+    cool_down: int = 0,
 ) -> Result:
+    """The first `warm_up` and the last `cool_down` steps are not timed."""
     run = Path(mkdtemp(dir=folder))
     command = [*run_command(folder, run, workload, steps, model), *overrides]
     gib = peak_memory(command, folder / "aligner.log", environment={})
     lines = (run / "actor/metrics.jsonl").read_text().splitlines()
-    rows = [json.loads(line) for line in lines[warm_up:]]
+    rows = [json.loads(line) for line in lines[warm_up : len(lines) - cool_down]]
     names = {name for row in rows for name in row if name.startswith("time/") and "per_second" not in name}
     phases = {name.removeprefix("time/"): fmean(row.get(name, 0) for row in rows) for name in sorted(names)}
     seconds = phases.pop("step")

@@ -14,12 +14,22 @@ from hypothesis import settings  # noqa: E402
 pytest.register_assert_rewrite("tests.support")
 
 from aligner.generation.builtin.engine import BuiltinEngine  # noqa: E402
-from tests.support import runs, tiny  # noqa: E402
+from tests.support import runs, tiny, vllm  # noqa: E402
 from tests.support.processes import Server  # noqa: E402
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not vllm.PROGRAM:
+        pytest.skip("needs VLLM to name a vLLM program")
+
+
+@pytest.fixture(scope="session")
+def vllm_models(tmp_path_factory):
+    return vllm.save_models(tmp_path_factory.mktemp("vllm_models"))
 
 
 @pytest.fixture(scope="session")

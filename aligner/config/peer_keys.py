@@ -282,13 +282,22 @@ _GENERATION_AND_DATA: list[PeerKeyRule] = [
     NoEquivalent("min_p ignore_eos", "Sampling has no such option."),
     Equivalent(
         "rollout.tensor_model_parallel_size vllm_tensor_parallel_size",
-        "Use {model.ppo.generation_tensor_parallel_size}.",
+        "Use {generator:tensor_parallel_size} with vLLM, or {model.ppo.generation_tensor_parallel_size} without it.",
+    ),
+    Equivalent("use_vllm rollout.name", "Use {model.ppo.generation.engine}, which is builtin or vllm."),
+    Equivalent("vllm_server_base_url vllm_server_host vllm_server_port", "Use {model.ppo.generation.urls}."),
+    Equivalent("vllm_mode vllm_enable_sleep_mode free_cache_engine hybrid_engine", "Use {generator:shares_gpus}."),
+    Equivalent("rollout.dtype", "Use {generator:trainer.precision}."),
+    Equivalent("rollout.data_parallel_size vllm_data_parallel_size", "Use {generator:trainer.devices}."),
+    Equivalent("staleness_threshold max_async_level", "Use {model.ppo.buffer.steps_ahead}."),
+    Equivalent(
+        "vllm_* rollout.*_parallel_size gpu_memory_utilization enforce_eager enable_chunked_prefill "
+        "enable_prefix_caching max_num_batched_tokens",
+        "Give vLLM's own flag in {generator:args}.",
     ),
     NoEquivalent(
-        "use_vllm vllm_* rollout.name rollout.mode rollout.dtype rollout.*_parallel_size gpu_memory_utilization "
-        "enforce_eager free_cache_engine enable_chunked_prefill enable_prefix_caching max_num_batched_tokens "
-        "load_format layered_summon multi_stage_wake_up hybrid_engine cache_implementation use_transformers_*",
-        "Generation uses the built-in engine, and not vLLM or SGLang.",
+        "rollout.mode load_format layered_summon multi_stage_wake_up cache_implementation use_transformers_*",
+        "The generation engine sets that itself.",
     ),
     Equivalent("train_files train_dataset dataset_name", "Use {model.data.data_prefix.train}, with local files."),
     Equivalent("val_files eval_dataset", "Use {model.data.data_prefix.validation}."),

@@ -32,6 +32,7 @@ _CHARTS = (
     ("Response length in tokens", "rollout/length", "val/length"),
     ("Entropy per token", "actor/entropy", None),
     ("Clip fraction", "actor/clip_fraction", None),
+    ("Sampler's gap per token", "rollout/sampler_gap", "val/sampler_gap"),
     ("Critic's explained variance", "critic/explained_variance", None),
     ("Loss", "train/loss", "val/loss"),
     ("Accuracy", "train/accuracy", "val/accuracy"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from aligner.report.browser import browser_steps, prompt_excerpt
 from aligner.report.rollout_text import score_of
+from aligner.report.waiting import Wait, describe_waits
 from aligner.rollouts.diagnosis import Diagnosis, Finding
 from aligner.rollouts.rollout import Rollout
 from aligner.rollouts.summarize import with_dropped_groups
@@ -23,6 +24,8 @@ _PHASES = {
     "wait_critic_update": "Wait for the critic's update",
     "validation": "Validate",
     "save": "Save",
+    "send_weights": "Send weights",
+    "recompute": "Recompute log-probs",
 }
 _PHASES_BETWEEN_STEPS = ("validation", "save")  # time/step does not include them
 
@@ -70,11 +73,19 @@ class RunView:
 
     def seconds_by_phase(self) -> dict[str, float]:
         """The last entry is the time that steps spent outside every phase."""
-        seconds = {label: self._total_seconds(phase) for phase, label in _PHASES.items()}
-        in_phases = sum(self._total_seconds(phase) for phase in _PHASES if phase not in _PHASES_BETWEEN_STEPS)
+        phases = _PHASES
+        if self._total_seconds("weight_transfer"):  # vLLM generates in the background, so only the wait is a phase
+            phases = {"wait_rollouts": "Wait for rollouts"} | _PHASES
+            del phases["generate"]
+        seconds = {label: self._total_seconds(phase) for phase, label in phases.items()}
+        in_phases = sum(self._total_seconds(phase) for phase in phases if phase not in _PHASES_BETWEEN_STEPS)
         label = "Other" if self._total_seconds("train") else "Steps"  # reward-model training times only whole steps
         seconds[label] = max(0.0, self._total_seconds("step") - in_phases)
         return seconds
+
+    def waits(self) -> list[Wait]:
+        record = read_run_record(self.folder)
+        return describe_waits(self.rows, record.settings if record else {})
 
     def before_and_after(self) -> BeforeAndAfter | None:
         ends = self._validations

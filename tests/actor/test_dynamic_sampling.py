@@ -18,6 +18,7 @@ from aligner.report.compare import first_difference
 from aligner.storage.rollout_store import RolloutStore
 from tests.support import runs, tiny
 from tests.support.processes import Server
+from tests.support.runs import Killed
 
 REWARD = """
 import json
@@ -36,10 +37,6 @@ GRPO = "trainer.ppo.advantage_estimator=grpo"
 SURPLUS = "model.ppo.buffer.generate_samples=8"
 # In the order of the first epoch, 1 is a prompt with a signal. The steps take 1001, 11 and 0101, and 000 is left.
 PATTERN = "1001110101000"
-
-
-class Killed(BaseException):
-    """Ends the actor as SIGKILL would, with nothing saved."""
 
 
 def write_prompts(path, pattern):
@@ -244,3 +241,26 @@ def test_max_staleness_counts_the_remainders_that_dropping_leaves():
     load_config(ActorConfig, [*SETTINGS, "model.ppo.buffer.max_staleness=0"])
     with pytest.raises(UserError, match="model.ppo.buffer.max_staleness=1 would waste .* some wait 2 steps"):
         load_config(ActorConfig, settings)
+
+
+def test_ahead_a_step_is_made_up_from_the_next_unused_prompts_with_the_newest_weights(trainer, tmp_path):
+    """Step 3 is given prompts 5 and 6 during step 2, and step 4 is given 7 and 8 before step 3 has to make up for 5."""
+    trainer.train(tmp_path, "model.ppo.buffer.steps_ahead=1", pattern="1011101111")
+    assert [groups(tmp_path, step) for step in (1, 2, 3, 4)] == [[0, 4], [2, 3], [6, 9], [7, 8]]
+    versions = [[row["policy_version"] for row in runs.dump(tmp_path / "actor", step)][::2] for step in (1, 2, 3, 4)]
+    assert versions == [[0, 0], [0, 0], [1, 2], [2, 2]]
+    assert sorted(number for call in trainer.work()[1][1:-1] for number in call) == sorted([*range(10)] * 2)
+
+
+@pytest.mark.parametrize("surplus", [[], [SURPLUS]], ids=["no surplus", "surplus"])
+def test_ahead_the_last_prompts_go_to_the_earliest_step_and_are_scored_once(trainer, tmp_path, surplus):
+    settings = "model.ppo.buffer.steps_ahead=2", "trainer.ppo.save_interval=1", *surplus
+    trainer.train(tmp_path / "whole", *settings, pattern="11001111")
+    assert sorted(number for call in trainer.work()[1][1:-1] for number in call) == sorted([*range(8)] * 2)
+    steps = steps_in(tmp_path / "whole/actor/rollouts")
+    assert [sorted(groups(tmp_path / "whole", step)) for step in steps] == [[0, 1], [6, 7], [4, 5]]
+    for step in (1, 2):
+        with pytest.raises(Killed):
+            trainer.train(tmp_path / "killed", *settings, pattern="11001111", on_step=runs.kill_after(step))
+    trainer.train(tmp_path / "killed", *settings, pattern="11001111")
+    assert_same(tmp_path / "whole", tmp_path / "killed")

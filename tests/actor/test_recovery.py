@@ -14,24 +14,13 @@ from aligner.files import DiskFull
 from tests.support import runs
 from tests.support.judge import Judge
 from tests.support.processes import Server
+from tests.support.runs import Killed, kill_after
 from tests.support.small_disk import SmallDisk
 
 GRPO = (
     "trainer.ppo={advantage_estimator:grpo,save_interval:0,max_epochs:99,train_on_unfinished:true}",
     "model.ppo={num_rollouts_per_prompt:4,num_rollout_samples:8,buffer:{generate_samples:12}}",
 )
-
-
-class Killed(BaseException):
-    """Ends the actor as SIGKILL would, with nothing saved."""
-
-
-def kill_after(step):
-    def on_step(row, pause):
-        if row["step"] == step:
-            raise Killed
-
-    return on_step
 
 
 def cut_off(path):

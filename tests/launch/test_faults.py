@@ -45,6 +45,27 @@ def test_a_killed_run_equals_the_unbroken_one(unbroken, models, tmp_path, case):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_run_that_is_two_steps_ahead_ends_the_same_whichever_role_is_hit(models, tmp_path, number):
+    """Each fault comes while later steps are being generated or scored."""
+
+    def settings(name):
+        ahead = "actor.model.ppo.buffer={steps_ahead:2,generate_samples:9}", "actor.trainer.ppo.max_steps=9"
+        return [*runs.run_settings(models, tmp_path / name), *ahead, "max_restarts=9", "actor.trainer.stall_seconds=5"]
+
+    assert aligner("run", *settings("unbroken")).returncode == 0
+    faults = [
+        fault("reward", "score", 3, number=number),
+        fault("actor", "generate", 100, ["critic"], number),
+        fault("actor", "generate", 100, number=number),
+        fault("actor", "train", 6, number=number),
+    ]
+    ((code, output),) = run_with_faults(tmp_path, settings("run"), faults)
+    assert code == 0 and output.count("Restart ") == 4, output
+    runs.assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     "faults",
     [

@@ -15,9 +15,10 @@ import pytest
 
 from aligner import RequestRefused, RewardClient, ServerUnavailable
 from aligner.report.compare import first_difference
-from tests.support import runs, tiny
+from tests.support import runs, tiny, vllm
 from tests.support.chat_server import ChatServer, completion
 from tests.support.graded import KEY, files_with_key, write_graded_example
+from tests.support.judge import Judge
 from tests.support.processes import ROOT, Child, aligner, new_port, wait_until
 
 TEMPLATES = ROOT / "examples/scripts/slurm"
@@ -210,3 +211,25 @@ def test_a_trained_reward_model_stands_behind_a_token(slurm, models, tmp_path):
     assert job.wait() == 0
     with pytest.raises(ServerUnavailable):
         RewardClient(address, retries=0).score(["e"])
+
+
+@pytest.mark.vllm
+def test_the_vllm_template_restarts_a_generator_that_is_killed(slurm, vllm_models, tmp_path):
+    """The generator has two nodes, in place of the critic's one."""
+    script = (TEMPLATES / "ppo_vllm.sbatch").read_text()
+    before, _, after = script.partition("# The critic\n")
+    script = before + after[after.index("# The generator") :].replace("--nodes=1", "--nodes=2", 1)
+    (tmp_path / "job.sbatch").write_text(script.replace("reward critic generator", "reward generator"))
+    judge = Judge(tmp_path / "judge")
+    judge.hold_after(1)
+    settings = *vllm.run_settings(vllm_models, tmp_path / "run", judge), "actor.model.ppo.buffer.steps_ahead=1"
+    job = Job(slurm, slurm("sbatch", "--parsable", "job.sbatch", *settings, cwd=tmp_path), tmp_path)
+    wait_until(lambda: judge.calls() or job.field("JobState") in ENDED, 600, "the first reward")
+    addresses = [json.loads(path.read_text()) for path in (tmp_path / "run/generator").glob("address*.json")]
+    assert len({address["port"] for address in addresses}) == len(job.tasks("generator")) == 2, job.output
+    for task in job.tasks("generator"):
+        task.kill()
+    job.until("The generator was killed. Restart 1 of 3")
+    judge.hold_after(10**9)
+    assert job.wait() == 0, job.output
+    vllm.assert_on_schedule(tmp_path / "run/actor", steps_ahead=1)

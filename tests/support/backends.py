@@ -27,10 +27,14 @@ from aligner.serving.served_model import scoring_spec
 CPU = ComputeDevice(torch.device("cpu"), torch.float32)
 
 
-def policy(folder, *overrides, compute=CPU, frozen=False):
+def policy(folder, *overrides, **options):
+    return collective_policy(folder, *overrides, **options).local
+
+
+def collective_policy(folder, *overrides, compute=CPU, frozen=False):
     config = load_config(ActorConfig, overrides)
     files = open_model(str(folder), "policy", "policy", None)
-    return create_backend((reference_spec if frozen else policy_spec)(config, files), Ranks(World(compute))).local
+    return create_backend((reference_spec if frozen else policy_spec)(config, files), Ranks(World(compute)))
 
 
 def critic(folder, *overrides):

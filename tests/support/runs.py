@@ -1,6 +1,7 @@
 """Small runs, and what they leave behind."""
 
 import json
+import shutil
 import signal
 from unittest import mock
 
@@ -72,6 +73,29 @@ def train(models, folder, reward, critic, *overrides, on_step=lambda row, pause:
     with mock.patch.object(signal, "signal"):  # pytest keeps its own Ctrl-C
         train_actor(config, RoleContext(Ranks(World(CPU)), pause, on_step=lambda row, _: on_step(row, pause)))
     return metrics(folder)
+
+
+class Killed(BaseException):
+    """Ends an actor in this process as SIGKILL would, with nothing saved."""
+
+
+def kill_after(step):
+    def on_step(row, pause):
+        if row["step"] == step:
+            raise Killed
+
+    return on_step
+
+
+def keep_policies(folder, policies):
+    """An `on_step` that copies the weights after each step to `policies`/STEP. The run must save at every step."""
+
+    def on_step(row, pause):
+        for checkpoint in (folder / "checkpoints").glob("step_*"):
+            if not (copy := policies / str(int(checkpoint.name[5:]))).exists():
+                shutil.copytree(checkpoint / "model", copy)
+
+    return on_step
 
 
 def pause_after(step):

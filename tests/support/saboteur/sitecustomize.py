@@ -21,7 +21,7 @@ POINTS = {
     "saved": ("aligner.actor.save_restore", "ActorCheckpointer", "_write"),
     "logged": ("aligner.storage.metrics_writer", "MetricsWriter", "add"),
 }
-ROLES = {"serve-reward": "reward", "serve-critic": "critic", "train-actor": "actor"}
+ROLES = {"serve-reward": "reward", "serve-critic": "critic", "serve-generator": "generator", "train-actor": "actor"}
 
 
 def targets(victims):
