@@ -26,7 +26,7 @@ class RolloutStore:
         if len(found) == len(ids) or self._is_validation:  # every validation has the same ids
             return found
         wanted = set(ids)
-        for later_step in self.dumps.steps():  # surplus rollouts, and those made ahead, are in later steps' dumps
+        for later_step in self._scored_steps():  # surplus rollouts, and those made ahead, are in later steps' dumps
             if later_step >= step and len(found) < len(ids):
                 found |= {
                     rollout.id: rollout.as_generated() for rollout in self.scored(later_step) if rollout.id in wanted
@@ -47,6 +47,9 @@ class RolloutStore:
         self.dumps.remove_after(step)
         remove_leftovers(self.dumps.folder)
         self.pending.remove_after(step, steps_ahead)
+
+    def _scored_steps(self) -> list[int]:
+        return self.dumps.steps()
 
 
 class TrainingStore(RolloutStore):
@@ -74,3 +77,6 @@ class TrainingStore(RolloutStore):
         super().remove_after(step, steps_ahead)
         self.dropped.remove_after(step)
         remove_leftovers(self.dropped.folder)
+
+    def _scored_steps(self) -> list[int]:
+        return sorted({*self.dumps.steps(), *self.dropped.steps()})

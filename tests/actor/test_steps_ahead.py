@@ -77,7 +77,7 @@ def test_a_paused_and_killed_run_with_a_critic_and_a_surplus_ends_bit_equal(
 
     critics = {name: start_critic(folder=tmp_path / name / "critic") for name in ("unbroken", "broken")}
     train("unbroken")
-    assert versions(tmp_path / "unbroken/actor", 8) == [[0], [0], [0], [0, 1], [1], [3], [3, 4], [4, 5]]
+    assert versions(tmp_path / "unbroken/actor", 8) == [[0], [0], [0], [0, 1], [1], [1, 3], [3, 4], [4, 5]]
     work = list(generations)
     generations.clear()
     with pytest.raises(Paused, match="Step 1 is saved"):

@@ -18,7 +18,7 @@ from aligner.errors import UserError
 from aligner.launch.roles import ROLES
 
 ADVICE = [rule.advice for rule in [*KEY_RULES, *VALUE_RULES] if not isinstance(rule, NoEquivalent)]
-RUN_KEYS = CommandKeys(leaf_keys(RunConfig), {"reward.": "reward", "critic.": "critic", "actor.": "actor"})
+RUN_KEYS = CommandKeys(leaf_keys(RunConfig), {f"{role}.": role for role in ("reward", "critic", "actor", "generator")})
 
 
 def refusal(kind, *overrides):
@@ -90,7 +90,7 @@ def test_no_value_with_a_hint_is_one_that_its_key_accepts():
         ("critic.model.path", "Use critic.pretrained_checkpoint.restore_from_path."),
         ("reward_model.model.path", "Use reward.rm_model_file."),
         ("actor_rollout_ref.ref.model.path", "Use actor.model.ppo.reference.restore_from_path."),
-        ("actor_rollout_ref.rollout.tensor_model_parallel_size", "Use actor.model.ppo.generation_tensor_parallel_size"),
+        ("actor_rollout_ref.rollout.tensor_model_parallel_size", "Use generator.tensor_parallel_size .*without it.$"),
         ("actor_rollout_ref.rollout.val_kwargs.temperature", "no sampling settings of its own. Leave it out.$"),
         ("actor.model.peft.lora_tuning.r", "Use actor.model.peft.lora_tuning.adapter_dim"),
         ("cliprange_value", "Use critic.model.loss_clip_val."),
@@ -148,9 +148,9 @@ def test_advice_is_in_the_keys_of_the_command_that_was_run(kind, override, advic
 def test_a_verl_command_line_gets_one_list_with_the_keys_to_leave_out_last():
     lines = refusal(
         RunConfig,
-        "actor_rollout_ref.rollout.name=vllm",
+        "actor_rollout_ref.rollout.mode=async",
         "actor_rollout_ref.rollout.n=5",
-        "actor_rollout_ref.rollout.gpu_memory_utilization=0.6",
+        "actor_rollout_ref.rollout.layered_summon=True",
         "+actor_rollout_ref.actor.use_kl_loss=True",
         "actor_rollout_ref.actor.kl_loss_coef=0.001",
         "data.train_files=['a.parquet','b.parquet']",
@@ -163,7 +163,7 @@ def test_a_verl_command_line_gets_one_list_with_the_keys_to_leave_out_last():
         "data.train_files",
         "trainer.logger",
         "trainer.default_local_dir",
-        "rollout.name, rollout.gpu_memory_utilization",
+        "rollout.mode, rollout.layered_summon",
     ]
     assert lines[-1].endswith("Leave them out.")
 
