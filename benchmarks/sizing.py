@@ -1,7 +1,7 @@
-"""Calculates the table of docs/sizing.md with the estimate of `aligner check`. Only the models' shapes are needed."""
+"""Calculates the tables of docs/sizing.md with the estimate of `aligner check`. Only the models' shapes are needed."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from measuring import silence_transformers
@@ -19,6 +19,13 @@ OVERRIDES_70B = (
     f"critic.{PP}=4",
     f"reward.{TP}=4",
 )
+VLLM = ("actor.model.ppo.generation.engine=vllm", "actor.model.ppo.buffer.steps_ahead=1", "generator.trainer.devices=8")
+VLLM_70B = (
+    "actor.model.ppo.generation_tensor_parallel_size=1",
+    "generator.trainer.num_nodes=2",
+    "generator.tensor_parallel_size=4",
+)
+VLLM_MEMORY_SHARE = 0.92  # its default, for a GPU that it does not share
 # Llama 3's published shapes. All three have 8 key-value heads and a vocabulary of 128,256 tokens.
 SHAPES = {
     "1B": {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32},
@@ -39,6 +46,8 @@ CASES = {
     "1B": Case("gpu_1b", gpu_gib=22, prompt_tokens=512),
     "8B": Case("megatron_8b", gpu_gib=79, prompt_tokens=1024),
     "70B": Case("megatron_8b", gpu_gib=79, prompt_tokens=1024, overrides=OVERRIDES_70B),
+    "8B with vLLM": Case("megatron_8b", gpu_gib=79, prompt_tokens=1024, overrides=VLLM),
+    "70B with vLLM": Case("megatron_8b", gpu_gib=79, prompt_tokens=1024, overrides=OVERRIDES_70B + VLLM + VLLM_70B),
 }
 
 
@@ -80,21 +89,28 @@ def print_estimates(folder: Path, name: str) -> None:
         response_length=response_tokens,
         max_sequence_length=case.prompt_tokens + response_tokens,
     )
+    gpu = TargetDevice("cuda", case.gpu_gib * GIB)
     purposes: dict[str, Purpose] = {"actor": "policy", "critic": "critic", "reward": "reward"}
     for role, purpose in purposes.items():
         settings = getattr(config, role)
         model = folder / ("policy" if role == "actor" else "reward")
         files = open_model(str(model), role, purpose, None)
-        memory = rank_bytes(settings, files, work, TargetDevice("cuda", case.gpu_gib * GIB)) / GIB
+        memory = rank_bytes(settings, files, work, gpu) / GIB
         disk = 0 if role == "reward" else disk_bytes(settings, files, config.actor, work) / GIB
         print(f"{name} {role}, {layout_of(settings)}: {memory:.1f} GiB on each GPU, {disk:.0f} GiB on disk")
+    if config.actor.uses_vllm:
+        files = open_model(str(folder / "policy"), "generator", "policy", None)
+        without_cache = rank_bytes(config.generator, files, replace(work, max_sequence_length=0), gpu)
+        per_sequence = rank_bytes(config.generator, files, work, gpu) - without_cache
+        sequences = (VLLM_MEMORY_SHARE * case.gpu_gib * GIB - without_cache) // per_sequence
+        print(f"{name} generator: {without_cache / GIB:.1f} GiB on each GPU, and a cache for {sequences:.0f} sequences")
 
 
 def main() -> None:
     silence_transformers()
     for name in CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            write_model_configs(Path(scratch), name)
+            write_model_configs(Path(scratch), name.split()[0])
             print_estimates(Path(scratch), name)
 
 

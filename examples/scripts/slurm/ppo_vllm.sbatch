@@ -64,6 +64,7 @@ start_generator() {
         echo "The generator was killed. Restart $restarts of $max_generator_restarts."
     done
 }
+start_server() { if [[ ${roles[$1]} == generator ]]; then start_generator "$1"; else start "$1"; fi; }
 # Every role gets the signal. The actor saves a checkpoint and exits, and the critic and the generator
 # wait until it no longer needs them.
 stop() { scancel --signal=USR1 "$SLURM_JOB_ID"; }
@@ -78,9 +79,7 @@ trap 'echo "Pausing on SIGUSR1, $SECONDS s into the job. $too_soon"; stop' USR1
 trap 'echo "A server failed, for the reason above. Ending the job." >&2; stop; exit 1' USR2
 servers=()
 for ((group = 0; group < last; group++)); do
-    launcher=start
-    [[ ${roles[group]} != generator ]] || launcher=start_generator
-    { "$launcher" "$group" || kill -USR2 $$; } &
+    { start_server "$group" || kill -USR2 $$; } &
     servers+=($!)
 done
 start "$last" &
