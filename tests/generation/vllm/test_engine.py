@@ -223,7 +223,7 @@ def test_ahead_works_with_a_critic_a_surplus_and_dynamic_sampling(vllm_models, g
         *vllm.SETTINGS,
         generator.setting,
         "trainer.ppo={advantage_estimator:gae,dynamic_sampling:true}",
-        "model.ppo={buffer:{steps_ahead:1,generate_samples:20},length_params:{max_length:3}}",
+        "model.ppo.buffer={steps_ahead:1,generate_samples:20}",
     )
     with (
         Server("reward", tmp_path / "reward", "reward_function=tests.support.functions:has_g") as reward,
