@@ -132,6 +132,16 @@ class PendingRollouts:
         if not self._rewards_in_use:  # otherwise a draft may be one that is being written
             remove_leftovers(self._folder)
 
+    def upgrade(self) -> None:
+        """Earlier versions kept a step's generations in step_N.parquet and in step_N.make_up/."""
+        first_rounds, make_ups = StepFiles(self._folder, ".parquet"), StepFiles(self._folder, ".make_up")
+        for step in make_ups.steps():
+            make_ups.path(step).rename(self._generations.path(step))
+        for step in first_rounds.steps():
+            if rollouts := read_if_whole(first_rounds.path(step), self._damaged):
+                self.add_generation(step, rollouts)
+            first_rounds.path(step).unlink()
+
     def _generation_path(self, step: int, first_id: int) -> Path:
         return self._generations.path(step) / f"from_{first_id}.parquet"
 

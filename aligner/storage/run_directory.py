@@ -117,6 +117,8 @@ class RunDirectory:
             log.info("Resuming the run in %s after step %d.", self.folder, self.steps_done, extra={"about": "run"})
         settings = settings_of(self._config) | self._critic_settings | self._derived_settings
         self.record = replace(self.record, settings=settings, finished_step=None, exhausted_rollouts=None)
+        self.training.pending.upgrade()
+        self.validation.pending.upgrade()
         if self._has_changed():
             keep_up_to = self.steps_done if self._started else -1  # -1 drops the validation before training too
             self.validation.pending.remove_after(-1)
