@@ -97,6 +97,10 @@ class DynamicSamplingCollector(PolicyCollector):
             self._run.end_early(step)
         return super().finish(step) | self._selection.metrics()
 
+    def _last_to_request(self, step: int) -> int:
+        """Even past `max_steps`. Otherwise a resume with another limit would fill finished steps from other prompts."""
+        return step + self._steps_ahead
+
     def _batch(self, step: int) -> list[Rollout]:
         return self._selection.kept
 

@@ -107,6 +107,7 @@ def _train(config: ActorConfig, context: RoleContext, resources: ExitStack) -> N
         recorder = StepRecorder(run.metrics, validator, on_step, timer, config.remote_critic_rm.reward_model.enabled)
         loop = TrainingLoop(step, recorder, checkpointer, profiler, context.pause)
         last_step, model_folder = loop.run(run.steps_done)
+    resources.close()  # so that no generation writes to the run while it is being finished
     prompts_ran_out = isinstance(data, PromptData) and last_step != config.trainer.ppo.max_steps
     run.finish(last_step, exhausted_rollouts=data.rollouts if prompts_ran_out else None)
     log.info("Done. The policy is in %s", model_folder)

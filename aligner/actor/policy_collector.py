@@ -43,13 +43,14 @@ class PolicyCollector(Collector):
 
     def request(self, step: int) -> list[Rollout]:
         # After the first step of a launch, all but the last of these have been requested already.
-        for later_step in range(step, self._within_max_steps(step + self._steps_ahead) + 1):
+        for later_step in range(step, self._last_to_request(step) + 1):
             self._assign(later_step, self._batch_size - len(self._buffer.plans.get(later_step, StepPlan()).ids))
             if later_step not in self._buffer.plans:  # the prompts have run out
                 break
             plan = self._buffer.plans[later_step]
             self._pipeline.generate(step, plan.all_ids)
-            if later_step not in self._scoring and not self._run.has_stored(later_step):
+            is_in_run = later_step == self._within_max_steps(later_step)
+            if is_in_run and later_step not in self._scoring and not self._run.has_stored(later_step):
                 self._reuse_dumped_rewards(later_step)  # a step in which the prompts ran out has its dropped groups
                 self._scoring[later_step] = self._pipeline.score(later_step, plan.ids)
         self._pipeline.collect(step, self._buffer.plans[step].all_ids)
@@ -81,6 +82,9 @@ class PolicyCollector(Collector):
 
     def _steps_left(self, steps_done: int) -> int:
         return math.ceil((self._available - self._buffer.used) / self._batch_size)
+
+    def _last_to_request(self, step: int) -> int:
+        return self._within_max_steps(step + self._steps_ahead)
 
     def _assign(self, step: int, count: int) -> None:
         spare = self._config.model.ppo.buffer.generate_samples - self._batch_size

@@ -44,7 +44,7 @@ class RolloutBuffer:
             plan.generated += new_ids
             self.surplus += new_ids
             self.generated += len(new_ids)
-        plan.ids += self.surplus[:count]
+        self._give(step, self.surplus[:count])
         del self.surplus[:count]
         if not plan.ids:
             del self.plans[step]
@@ -52,12 +52,9 @@ class RolloutBuffer:
     def move(self, count: int, source: int, target: int) -> list[int]:
         """Move up to `count` rollouts from one step to another. Returns their ids."""
         giver = self.plans[source]
-        taker = self.plans[target]
         moved = giver.ids[:count]
         del giver.ids[:count]
-        taker.ids += moved
-        taker.generated += sorted(set(giver.generated).intersection(moved))
-        giver.generated = sorted(set(giver.generated).difference(moved))
+        self._give(target, moved)
         if not giver.ids:
             del self.plans[source]
         return moved
@@ -86,3 +83,11 @@ class RolloutBuffer:
         self.rollouts = {rollout.id: rollout for rollout in rollouts if rollout.id < self.generated}
         self.plans = {int(step): StepPlan(**plan) for step, plan in schedule.get("plans", {}).items()}
         self.surplus = schedule.get("surplus", sorted(self.rollouts))
+
+    def _give(self, step: int, ids: list[int]) -> None:
+        """A later step must not list them as generated for it, since they are gone by the time that it starts."""
+        taker = self.plans[step]
+        taker.ids += ids
+        for later in (plan for other_step, plan in self.plans.items() if other_step > step):
+            taker.generated += sorted(set(later.generated).intersection(ids))
+            later.generated = sorted(set(later.generated).difference(ids))

@@ -15,6 +15,7 @@ from aligner.data.order import PromptOrder
 from aligner.errors import Paused, UserError
 from aligner.generation.builtin.engine import BuiltinEngine
 from aligner.report.compare import first_difference
+from aligner.storage.dumps import read_rollouts
 from aligner.storage.rollout_store import RolloutStore
 from tests.support import runs, tiny
 from tests.support.processes import Server
@@ -264,3 +265,24 @@ def test_ahead_the_last_prompts_go_to_the_earliest_step_and_are_scored_once(trai
             trainer.train(tmp_path / "killed", *settings, pattern="11001111", on_step=runs.kill_after(step))
     trainer.train(tmp_path / "killed", *settings, pattern="11001111")
     assert_same(tmp_path / "whole", tmp_path / "killed")
+
+
+def test_ahead_a_make_up_from_a_later_steps_surplus_generates_nothing_twice(trainer, tmp_path):
+    settings = "model.ppo.buffer={steps_ahead:1,generate_samples:6}", "trainer.ppo.val_check_interval=0"
+    rows = trainer.train(tmp_path, *settings, pattern="101101110111")
+    assert sum(trainer.work()[0]) == sum(row["buffer/generated"] for row in rows) == 24
+    last_checkpoint = max((tmp_path / "actor/checkpoints").iterdir())
+    assert read_rollouts(last_checkpoint / "resume/buffer.parquet")[0] == []
+
+
+def test_ahead_a_resume_with_more_steps_keeps_the_finished_ones(trainer, tmp_path):
+    """Step 2 makes up for prompt 3 after step 3 is requested, whether or not the run has a step 3."""
+    settings = "model.ppo.buffer.steps_ahead=1", "trainer.ppo={save_interval:0,val_check_interval:0}"
+    pattern = "1110111111"
+    with pytest.raises(Killed):
+        trainer.train(tmp_path, *settings, "trainer.ppo.max_steps=2", pattern=pattern, on_step=runs.kill_after(2))
+    assert sorted(trainer.work()[1]) == [[0, 0, 1, 1], [2, 2, 3, 3], [6, 6]]
+    finished = runs.dump(tmp_path / "actor", 2)
+    trainer.train(tmp_path, *settings, "trainer.ppo.max_steps=3", pattern=pattern)
+    assert runs.dump(tmp_path / "actor", 2) == finished
+    assert trainer.work() == ([4], [[4, 4, 5, 5]])
