@@ -17,12 +17,16 @@ LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can 
 CPU_CACHE_BYTES = 2**31  # of each replica's KV cache
 _LOGPROBS = "The log-probs would not be the policy's."
 _OWN_ADDRESS = "Use inference.host and inference.port."
+_OWN_ROUTES = "The actor and the token need the generator's plain HTTP routes."
 _OWN_FLAG = "The generator needs its own value."
 # The flags of `vllm serve` that `args` may not hold, each with its reason or remedy.
 _RESERVED_FLAGS = {
     "--host": _OWN_ADDRESS,
     "--port": _OWN_ADDRESS,
     "--uds": _OWN_ADDRESS,
+    **dict.fromkeys(["--grpc", "--grpc-port", "--headless", "--ssl-keyfile", "--ssl-certfile"], _OWN_ROUTES),
+    "--config": "Put that file's flags in args, where they are checked.",
+    "--hf-overrides": "vLLM must compute the policy's own architecture. Edit the model's config.json.",
     "--api-key": "Set ALIGNER_TOKEN, which guards every route.",
     "--model": "Use pretrained_checkpoint.restore_from_path.",
     "--dtype": "Use trainer.precision.",
@@ -33,7 +37,7 @@ _RESERVED_FLAGS = {
     "--max-lora-rank": "Use lora_rank.",
     "--weight-transfer-config": "Use weight_transfer.",
     "--logprobs-mode": _LOGPROBS,
-    "--speculative-config": _LOGPROBS,
+    **dict.fromkeys(["--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"], _LOGPROBS),
     "--enable-batch-sharded-sampling": _LOGPROBS,
     "--generation-config": "The actor's sampling_params apply.",
     "--override-generation-config": "The actor's sampling_params apply.",
@@ -41,6 +45,7 @@ _RESERVED_FLAGS = {
     "--worker-extension-cls": _OWN_FLAG,
     "--middleware": _OWN_FLAG,
     "--api-server-count": _OWN_FLAG,
+    "-asc": _OWN_FLAG,
     "--load-format": _OWN_FLAG,
 }
 
@@ -76,6 +81,7 @@ class GeneratorConfig:
     weight_transfer: WeightTransferName
     shares_gpus: bool | None
     max_restarts: Natural
+    startup_seconds: Seconds
     shutdown_seconds: Seconds
     trainer: HardwareConfig
     inference: GeneratorAddressConfig

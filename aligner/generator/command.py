@@ -11,8 +11,8 @@ from aligner.generation.vllm.description import MODEL_NAME, GeneratorDescription
 from aligner.serving.access import REWARD_TOKEN_VARIABLE
 
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
-# vLLM's share of a GPU's memory, if others use that GPU too. They keep their weights there while it is awake.
-_SHARED_GPU_FRACTION = 0.4
+# The KV cache's share of a GPU's memory, if others use that GPU too. They keep their weights there while vLLM is awake.
+_SHARED_CACHE_FRACTION = 0.2
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -21,7 +21,7 @@ class VllmCommand:
     config: GeneratorConfig
     source: str  # the model's folder or Hub name
     description: GeneratorDescription
-    on_gpu: bool
+    gpu_bytes: int | None  # the memory of one GPU. None on a CPU
 
     def arguments(self, replica: int) -> list[str]:
         """Of a flag that is given twice, the last counts. So the user's override our defaults, and nothing else."""
@@ -37,6 +37,7 @@ class VllmCommand:
             "ALIGNER_GENERATOR_DESCRIPTION": json.dumps(asdict(self.description)),
             "VLLM_SERVER_DEV_MODE": "1",  # the routes that load weights
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if self.description.lora_rank else "0",
+            "VLLM_USE_RUST_FRONTEND": "0",  # that server would not load the guard
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -44,7 +45,9 @@ class VllmCommand:
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        if self.on_gpu:
+        if not self.description.takes_nccl:  # otherwise the actor's node must reach its NCCL sockets
+            required["NCCL_SOCKET_IFNAME"] = "lo"
+        if self.gpu_bytes:
             return inherited | required | {"CUDA_VISIBLE_DEVICES": self._visible_gpus(replica)}
         threads = threads_per_rank(self.config.trainer.threads, self.config.trainer.devices)
         # Otherwise vLLM pins its threads to cores that other roles use, and runs g++ at the first request.
@@ -58,10 +61,15 @@ class VllmCommand:
         flags = [f"--max-model-len={config.model.encoder_seq_length or 'auto'}", "--disable-uvicorn-access-log"]
         if config.tensor_parallel_size == 1:
             flags.append("--distributed-executor-backend=uni")
-        if not self.on_gpu:
+        if not self.gpu_bytes:
             flags += ["--enforce-eager", f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
         elif config.shares_gpus:
-            flags += ["--enable-sleep-mode", f"--gpu-memory-utilization={_SHARED_GPU_FRACTION}"]
+            # With no size given, vLLM would count what other roles load during its start as its own memory.
+            flags += [
+                "--enable-sleep-mode",
+                f"--kv-cache-memory-bytes={int(_SHARED_CACHE_FRACTION * self.gpu_bytes)}",
+                f"--gpu-memory-utilization={_SHARED_CACHE_FRACTION}",  # it only checks that this much is free
+            ]
         return flags
 
     def _required(self, replica: int) -> list[str]:

@@ -33,12 +33,15 @@ class VllmHealth:
         self._none_stopped_at = 0.0
         threading.Thread(target=self._keep_asking, daemon=True).start()
 
+    def is_still_starting_after(self, seconds: float) -> bool:
+        return self.version is None and self._clock.seconds() >= seconds
+
     def is_frozen(self) -> bool:
         """Call this several times within `stall_seconds`."""
         now = self._clock.seconds()
         cpu_seconds, any_stopped = self._look_at_processes()
         works_hard = cpu_seconds - self._cpu_seconds_then > _BUSY_SHARE * self._stall_seconds
-        # While it starts, it may wait for a download. Its other ranks may work hard at waiting for one that is stopped.
+        # While it starts, it may wait for a slow disk. Its other ranks may work hard at waiting for one that is stopped.
         if self._answered.is_set() or works_hard or self.version is None:
             self._answered.clear()
             self._alive_at = now

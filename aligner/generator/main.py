@@ -31,8 +31,10 @@ def main(config: GeneratorConfig, context: RoleContext) -> None:
     check_gpus(config.trainer)
     files = checked_models("generator", config)["generator"]
     check_generator_device(config, files)
-    on_gpu = uses_gpu(config.trainer)
-    command = VllmCommand(config, with_weights(files).source, _describe(config, files, on_gpu), on_gpu)
+    first_gpu = (config.trainer.device_ids or [0])[0]
+    gpu = torch.cuda.get_device_properties(first_gpu) if uses_gpu(config.trainer) else None  # takes no memory there
+    description = _describe(config, files, supports_bf16=gpu is not None and gpu.major >= 8)
+    command = VllmCommand(config, with_weights(files).source, description, gpu.total_memory if gpu else None)
     token = access_token(TOKEN_VARIABLE)
 
     stop_requested = threading.Event()
@@ -56,11 +58,9 @@ def main(config: GeneratorConfig, context: RoleContext) -> None:
             replica.kill(after_seconds=max(0, deadline - time.monotonic()))
 
 
-def _describe(config: GeneratorConfig, files: ModelFiles, on_gpu: bool) -> GeneratorDescription:
-    hardware = config.trainer
-    use_bf16 = "bf16" in hardware.precision
-    if hardware.precision == "auto" and on_gpu:  # this call takes no memory on the GPU
-        use_bf16 = torch.cuda.get_device_properties((hardware.device_ids or [0])[0]).major >= 8
+def _describe(config: GeneratorConfig, files: ModelFiles, supports_bf16: bool) -> GeneratorDescription:
+    precision = config.trainer.precision
+    use_bf16 = supports_bf16 if precision == "auto" else "bf16" in precision
     return GeneratorDescription(
         model=model_location(files),
         architecture=architecture_of(files.base_config or files.config),

@@ -53,6 +53,8 @@ class VllmProcess:
             self._restart(self._describe_exit(code))
         elif self._health.is_frozen():
             self._restart(f"gave no sign of life for trainer.stall_seconds={self._config.trainer.stall_seconds:g}")
+        elif self._health.is_still_starting_after(self._config.startup_seconds):
+            self._restart(f"did not answer within startup_seconds={self._config.startup_seconds:g}")
         elif self._health.state.get("reload_failed"):
             self._restart("failed to load the policy's weights")
         elif self._health.version and not self._is_ready:

@@ -11,6 +11,7 @@ lora_rank: null  # the largest LoRA adapter that an actor may send. null takes n
 weight_transfer: files  # nccl also lets an actor send its weights from GPU to GPU
 shares_gpus: null  # if true, vLLM sleeps while the actor trains. null is true if `aligner run` shares its GPUs
 max_restarts: 3  # how many times each replica is restarted after it dies, freezes or fails a reload
+startup_seconds: 3600  # a replica that does not answer this long after its start is treated as frozen
 shutdown_seconds: 600  # after a signal to stop, how long the requests under way may take
 
 trainer:

@@ -52,11 +52,11 @@ def test_the_actor_and_the_generator_share_the_cores_only_if_they_work_at_once(s
 def test_each_replica_gets_its_own_port_and_gpus_and_the_users_flags_override_only_defaults(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     settings = "trainer.devices=4", "tensor_parallel_size=2", "inference.port=7000", "lora_rank=20", "shares_gpus=true"
-    config = load_config(GeneratorConfig, [*settings, "args='--gpu-memory-utilization 0.3'"])
-    command = VllmCommand(config, "model", GeneratorDescription("model", {}, "bfloat16", 20, False, True, 2), True)
+    config = load_config(GeneratorConfig, [*settings, "args='--kv-cache-memory-bytes 7'"])
+    command = VllmCommand(config, "model", GeneratorDescription("model", {}, "bfloat16", 20, False, True, 2), 100)
     arguments = command.arguments(1)
     assert {"--port=7001", "--host=127.0.0.1", "--max-lora-rank=32", "--enable-sleep-mode"} <= set(arguments)
-    assert arguments.index("--gpu-memory-utilization=0.4") < arguments.index("0.3") < arguments.index("--port=7001")
+    assert arguments.index("--kv-cache-memory-bytes=20") < arguments.index("7") < arguments.index("--port=7001")
     assert [command.environment(replica)["CUDA_VISIBLE_DEVICES"] for replica in (0, 1)] == ["4,5", "6,7"]
 
 
@@ -72,6 +72,8 @@ def test_each_replica_gets_its_own_port_and_gpus_and_the_users_flags_override_on
         (["actor.model.ppo.buffer={steps_ahead:2,max_staleness:1}"], "steps_ahead=2 .* Raise it to 2"),
         (["generator.args=['--host=0.0.0.0']"], "args may not hold --host"),
         (["generator.args='--logprobs_mode processed_logprobs'"], "args may not hold --logprobs-mode"),
+        (["generator.args=['--grpc']"], "args may not hold --grpc"),
+        (["generator.args='--spec-model draft'"], "args may not hold --spec-model"),
         (["generator.tensor_parallel_size=2"], "does not divide trainer.devices=1"),
         ([VLLM, "actor.model.ppo.generation.weight_transfer=nccl", "generator.shares_gpus=true"], "within one GPU"),
     ],
@@ -103,6 +105,13 @@ def test_a_generator_does_not_start_on_an_open_address_without_a_token(models, t
     result = aligner("serve-generator", *settings, "command=sh", "inference.host=0.0.0.0")
     assert result.returncode == 2 and "Set ALIGNER_TOKEN" in result.stderr
     assert not (tmp_path / "address.json").exists()
+
+
+def test_a_program_that_never_answers_is_restarted_and_then_reported(vllm_models, tmp_path):
+    settings = f"pretrained_checkpoint.restore_from_path={vllm_models.policy}", "startup_seconds=1", "max_restarts=1"
+    command = "command=[sh,-c,'sleep 600']"
+    result = aligner("serve-generator", *settings, command, f"exp_manager.explicit_log_dir={tmp_path}")
+    assert result.returncode == 1 and "did not answer within startup_seconds=1, and max_restarts=1" in result.stderr
 
 
 def test_a_policy_that_vllm_would_compute_differently_is_refused(models, tmp_path):

@@ -17,6 +17,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 _ACTOR_SILENCE_SECONDS = 10.0  # after which another actor may attach
 _STATE_ROUTE = "/aligner/state"
+_NCCL_ROUTES = ("/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update")
 _QUIET_ROUTES = (_STATE_ROUTE, "/is_sleeping", "/version", "/health", "/metrics")  # these do not delay a shutdown
 
 
@@ -34,6 +35,7 @@ class Guard:
         self._last_request_at = 0.0
         self._base_replaced = False
         self._reload_failed = False
+        self._nccl_is_open = False  # from the first call of an NCCL transfer to the end of its last
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -73,6 +75,7 @@ class Guard:
             if self._actor and self._actor != actor and is_taken:
                 return 200, {"other_actor": unquote(self._actor)}
             self._actor = actor
+            self._reload_failed |= self._nccl_is_open  # vLLM would wait for the rest of that transfer for ever
             self._actor_seen_at = time.monotonic()
             return 200, self._state()
         if path == "/aligner/detach":
@@ -94,7 +97,8 @@ class Guard:
 
     async def _pass_on(self, scope: Message, receive: Receive, send: Send) -> None:
         """After a failed reload, vLLM reports good health until the next request kills it. So the failure is noted."""
-        is_reload = scope["path"] in ("/start_weight_update", "/update_weights", "/finish_weight_update")
+        is_reload = scope["path"] in _NCCL_ROUTES
+        self._nccl_is_open |= is_reload
         if not is_reload and scope["path"] != "/collective_rpc":
             return await self._app(scope, receive, send)
         status = 500  # unless a reply says otherwise
@@ -115,6 +119,7 @@ class Guard:
             await self._app(scope, watch_request, watch_reply)
         finally:
             self._reload_failed |= is_reload and status >= 500
+            self._nccl_is_open &= scope["path"] != _NCCL_ROUTES[-1]
 
 
 class WorkerExtension:
