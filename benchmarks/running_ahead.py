@@ -16,8 +16,13 @@ from workload import ROLLOUTS, Workload
 
 MODEL = "distilbert/distilgpt2"
 WORKLOAD = Workload(shortest_prompt=16, longest_prompt=32, new_tokens=16, samples_per_prompt=4)
-TIMED_STEPS = 4
+TIMED_STEPS = 12
 CASES = [(1, 1), (2, 2)]  # the reward's time as a multiple of the rest of a step, and steps_ahead
+# Without running ahead, the reference's pass already overlaps with the reward.
+KL_TERMS = {
+    "No": ["actor.trainer.ppo.initial_policy_kl_penalty=0", "actor.model.ppo.reference.enabled=false"],
+    "Yes": [],
+}
 
 
 def slow_reward(prompts: list[str], responses: list[str], rows: list[object], seconds: float) -> list[float]:
@@ -38,8 +43,7 @@ def seconds_per_step(folder: Path, reward_seconds: float, steps_ahead: int, over
         f"actor.model.ppo.buffer.steps_ahead={steps_ahead}",
         *overrides,
     ]
-    timed_steps = TIMED_STEPS if steps_ahead < 2 else 2 * (steps_ahead + 1)
-    steps = 1 + timed_steps + steps_ahead
+    steps = 1 + TIMED_STEPS + steps_ahead
     return time_aligner(folder, WORKLOAD, steps, settings, model=MODEL, cool_down=steps_ahead).seconds
 
 
@@ -51,17 +55,21 @@ def main() -> None:
     from transformers import AutoTokenizer
 
     engine = [f"generator.command='{arguments.vllm}'", "actor.model.ppo.generation.engine=vllm"]
-    overrides = engine if arguments.vllm else []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_jsonl(folder / "prompts.jsonl", WORKLOAD.records(AutoTokenizer.from_pretrained(MODEL), 1))
-        rest = seconds_per_step(folder, 0, 0, overrides)
-        print(f"With a reward that takes no time, a step takes {rest:.2f} s.", flush=True)
-        print("| The reward takes | `steps_ahead` | Step at 0 | Step ahead | Speed-up |")
-        for multiple, steps_ahead in CASES:
-            before, after = (seconds_per_step(folder, multiple * rest, ahead, overrides) for ahead in (0, steps_ahead))
-            row = f"{multiple * rest:.1f} s | {steps_ahead} | {before:.2f} s | {after:.2f} s | {before / after:.2f}"
-            print(f"| {row} |", flush=True)
+        print("| Reference | Rest of a step | Reward | `steps_ahead` | Step at 0 | Step ahead | Speed-up |")
+        for has_reference, kl_term in KL_TERMS.items():
+            overrides = [*kl_term, *(engine if arguments.vllm else [])]
+            rest = seconds_per_step(folder, 0, 0, overrides)
+            for multiple, steps_ahead in CASES:
+                reward = multiple * rest
+                before, after = (seconds_per_step(folder, reward, ahead, overrides) for ahead in (0, steps_ahead))
+                print(
+                    f"| {has_reference} | {rest:.2f} s | {reward:.2f} s | {steps_ahead} | {before:.2f} s "
+                    f"| {after:.2f} s | {before / after:.2f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
