@@ -41,7 +41,7 @@ class VllmHealth:
         now = self._clock.seconds()
         cpu_seconds, any_stopped = self._look_at_processes()
         works_hard = cpu_seconds - self._cpu_seconds_then > _BUSY_SHARE * self._stall_seconds
-        # While it starts, it may wait for a slow disk. Its other ranks may work hard at waiting for one that is stopped.
+        # While it starts, it may wait for a slow disk. Its other ranks may work hard at waiting for a stopped one.
         if self._answered.is_set() or works_hard or self.version is None:
             self._answered.clear()
             self._alive_at = now
