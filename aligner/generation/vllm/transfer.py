@@ -125,7 +125,7 @@ class _WeightFiles(SentWeights):
 
     async def load(self, replica: Replica) -> None:
         await replica.check_sees(self._folder)
-        await replica.call_workers("reload_weights", weights_path=str(self._folder))
+        await replica.call_workers("aligner_reload_weights", weights_path=str(self._folder))
 
     def _discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -125,6 +125,20 @@ class Guard:
 class WorkerExtension:
     """vLLM adds these methods to its workers, where /collective_rpc calls them."""
 
+    def aligner_reload_weights(self: Any, weights_path: str) -> None:
+        """vLLM's CPU kernels need packed weights, and its own reload packs neither the experts nor a tied LM head.
+
+        The experts would then compute nonsense, and the head would keep the weights that it started with.
+        """
+        layers = self.get_model().modules() if self.device.type == "cpu" else ()
+        packed = [layer for layer in layers if getattr(layer, "quant_method", None)]
+        for layer in packed:
+            if getattr(layer.quant_method, "moe_kernel", None):
+                layer.quant_method.moe_kernel = None  # so that the reload builds it again, as the first load did
+        self.reload_weights(weights_path=weights_path)
+        for layer in _sharing_an_earlier_weight(packed):
+            layer.quant_method.process_weights_after_loading(layer)
+
     def aligner_set_temperature(self: Any, value: float) -> None:
         """Divide the model's logits by the temperature, so that vLLM's raw log-probs are those of the tempered policy.
 
@@ -140,6 +154,12 @@ class WorkerExtension:
 
         if value != 1:
             model.compute_logits = compute_logits
+
+
+def _sharing_an_earlier_weight(layers: list[Any]) -> list[Any]:
+    owners: dict[int, Any] = {}
+    weighted = [layer for layer in layers if hasattr(layer, "weight")]
+    return [layer for layer in weighted if owners.setdefault(id(layer.weight), layer) is not layer]
 
 
 def _is_folder(path: str) -> bool:
