@@ -77,7 +77,7 @@ class GeneratorConfig:
     command: Annotated[list[Text], Field(min_length=1, description="a list that starts with a program")] | Text
     args: list[Text | int | float] | Text
     tensor_parallel_size: Count
-    lora_rank: Annotated[int, Field(ge=1, le=LORA_RANKS[-1], description=f"a rank up to {LORA_RANKS[-1]}")] | None
+    lora_rank: Annotated[int, Field(ge=0, le=LORA_RANKS[-1], description=f"a rank up to {LORA_RANKS[-1]}")] | None
     weight_transfer: WeightTransferName
     shares_gpus: bool | None
     max_restarts: Natural

@@ -70,7 +70,7 @@ def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
         del roles["reward"]
     if not config.actor.uses_vllm or config.actor.model.ppo.generation.urls:
         del roles["generator"]
-    elif (lora := config.actor.model.peft.lora) and not config.generator.lora_rank:
+    elif (lora := config.actor.model.peft.lora) and config.generator.lora_rank is None:
         roles["generator"] = with_key(config.generator, "lora_rank", min(lora.adapter_dim, LORA_RANKS[-1]))
     return roles
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from aligner.config.generator import CPU_CACHE_BYTES, LORA_RANKS, GeneratorConfig
@@ -56,6 +56,9 @@ class VllmCommand:
             cpu_defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         return cpu_defaults | inherited | required | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
 
+    def without_adapters(self) -> "VllmCommand":
+        return replace(self, description=replace(self.description, lora_rank=0))
+
     def _defaults(self) -> list[str]:
         config = self.config
         flags = [f"--max-model-len={config.model.encoder_seq_length or 'auto'}", "--disable-uvicorn-access-log"]
@@ -86,10 +89,10 @@ class VllmCommand:
             "--middleware=aligner_vllm.Guard",
             "--worker-extension-cls=aligner_vllm.WorkerExtension",
         ]
-        if config.lora_rank:
+        if lora_rank := self.description.lora_rank:
             flags += [
                 "--enable-lora",
-                f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= config.lora_rank)}",
+                f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= lora_rank)}",
             ]
         if self.description.takes_nccl:
             flags.append('--weight-transfer-config={"backend": "nccl"}')

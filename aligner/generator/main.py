@@ -35,6 +35,9 @@ def main(config: GeneratorConfig, context: RoleContext) -> None:
     gpu = torch.cuda.get_device_properties(first_gpu) if uses_gpu(config.trainer) else None  # takes no memory there
     description = _describe(config, files, supports_bf16=gpu is not None and gpu.major >= 8)
     command = VllmCommand(config, with_weights(files).source, description, gpu.total_memory if gpu else None)
+    if description.lora_rank and not gpu and _has_experts(description):
+        log.info("On a CPU, vLLM takes no LoRA adapter for a mixture of experts, so the actor will send merged weights.")
+        command = command.without_adapters()
     token = access_token(TOKEN_VARIABLE)
 
     stop_requested = threading.Event()
@@ -70,6 +73,10 @@ def _describe(config: GeneratorConfig, files: ModelFiles, supports_bf16: bool) -
         shares_gpus=bool(config.shares_gpus),
         devices=config.tensor_parallel_size,
     )
+
+
+def _has_experts(description: GeneratorDescription) -> bool:
+    return any(key.endswith("_experts") and count for key, count in description.architecture.items())
 
 
 def _finish_requests(replicas: Sequence[VllmProcess], seconds: float) -> None:

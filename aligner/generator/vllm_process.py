@@ -49,7 +49,13 @@ class VllmProcess:
 
     def supervise(self) -> None:
         """Call this every second or so. It raises an error if the replica cannot go on."""
-        if (code := self._parent.poll()) is not None:
+        code = self._parent.poll()
+        if code is not None and self._refused_adapters():
+            log.info("vLLM takes no LoRA adapter for this architecture, so the actor will send merged weights.")
+            self.kill()
+            self._command = self._command.without_adapters()
+            self._start()
+        elif code is not None:
             self._restart(self._describe_exit(code))
         elif self._health.is_frozen():
             self._restart(f"gave no sign of life for trainer.stall_seconds={self._config.trainer.stall_seconds:g}")
@@ -96,6 +102,11 @@ class VllmProcess:
         url = http_url(local_address(self._host), self._port)
         self._health = VllmHealth(url, self._token, self._root, self._config.trainer.stall_seconds)
         self._is_ready = False
+
+    def _refused_adapters(self) -> bool:
+        """Only vLLM knows for which architectures it has LoRA."""
+        was_asked = self._command.description.lora_rank > 0
+        return was_asked and any("does not support LoRA" in error for error in self._logged_errors())
 
     def _describe_exit(self, code: int) -> str:
         """Raises an error if vLLM stopped by itself before it ever served, since it would do so again."""

@@ -49,6 +49,12 @@ def test_the_actor_and_the_generator_share_the_cores_only_if_they_work_at_once(s
     assert placed["actor"].model.ppo.decoupled == bool(steps_ahead)
 
 
+@pytest.mark.parametrize(("given", "rank"), [("null", 4), ("0", 0), ("16", 16)])
+def test_the_generator_takes_the_actors_lora_rank_unless_it_has_its_own(given, rank):
+    lora = "actor.model.peft={peft_scheme:lora,lora_tuning:{adapter_dim:4}}"
+    assert roles_of(VLLM, lora, f"generator.lora_rank={given}")["generator"].lora_rank == rank
+
+
 def test_each_replica_gets_its_own_port_and_gpus_and_the_users_flags_override_only_defaults(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     settings = "trainer.devices=4", "tensor_parallel_size=2", "inference.port=7000", "lora_rank=20", "shares_gpus=true"

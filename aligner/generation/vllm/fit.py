@@ -50,7 +50,7 @@ class GeneratorFit:
     def _why_no_adapter(self, facts: ReplicaFacts) -> str | None:
         rank = self.config.model.peft.lora_tuning.adapter_dim
         if facts.description.lora_rank < rank:
-            return f"it was not started with lora_rank={rank}"
+            return f"it was not started with lora_rank={rank}, or its vLLM has no LoRA for this model"
         if self.policy.adapters:
             return "the policy's model has a peft adapter of its own"
         if facts.description.model != model_location(self.policy):

@@ -14,16 +14,20 @@ ARCHITECTURES = {
     "qwen3": {"tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
+LORA = "model.peft={peft_scheme:lora,lora_tuning:{adapter_dim:4,target_modules:[all]}}", "model.optim.lr=0.02"
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_the_gap_stays_small_while_the_weights_move(vllm_models, tmp_path, kind):
+def test_the_gap_stays_small_with_an_adapter_and_with_whole_weights(vllm_models, tmp_path, caplog, kind):
     policy = tiny.save_model(tmp_path / kind, kind, vocab_size=len(tiny.PIECES), **vllm.SIZES, **ARCHITECTURES[kind])
     models = SimpleNamespace(policy=policy, prompts=vllm_models.prompts)
     with (
         Server("reward", tmp_path / "reward", *Judge(tmp_path).settings(repeatable=False)) as reward,
-        vllm.Generator(policy, tmp_path / "generator") as generator,
+        vllm.Generator(policy, tmp_path / "generator", "lora_rank=4") as generator,
     ):
-        rows = runs.train(models, tmp_path / "run", reward, None, *vllm.SETTINGS, generator.ready().setting)
-    vllm.assert_on_schedule(tmp_path / "run", steps_ahead=0)
-    assert abs(rows[-1]["rollout/kl"]) > 0.05  # the weights have moved
+        common = *vllm.SETTINGS, generator.ready().setting, "remote_critic_rm.outage_seconds=10"
+        for name, settings in {"lora": LORA, "whole": ()}.items():
+            rows = runs.train(models, tmp_path / name, reward, None, *common, *settings)
+            vllm.assert_on_schedule(tmp_path / name, steps_ahead=0)
+            assert abs(rows[-1]["rollout/kl"]) > 0.05  # the weights have moved
+    assert ("Whole merged weights" in caplog.text) == (kind != "qwen3")
