@@ -10,13 +10,14 @@ import json
 import math
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import pyarrow.parquet as pq
 
 TASKS = ["sentiment", "math"]
-VARIANTS = [("vllm", 0), ("vllm", 1), ("builtin", 1), ("builtin", 0)]
+ENGINES = ["builtin", "vllm"]
 
 
 def train(run: Path, task: str, *overrides: str) -> Path:
@@ -39,12 +40,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("tasks", nargs="*", default=TASKS)
     parser.add_argument("--seed", type=int, default=1234)
+    parser.add_argument("--steps-ahead", type=int, nargs="+", default=[0, 1])
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     print("| Task | Engine | `steps_ahead` | Before | After | KL per response | Largest sampler's gap |")
     for task in arguments.tasks:
-        for engine, steps_ahead in VARIANTS:
+        for engine, steps_ahead in product(ENGINES, arguments.steps_ahead):
             actor = train(
                 folder / f"{task}-{engine}-{steps_ahead}-{arguments.seed}",
                 task,

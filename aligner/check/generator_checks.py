@@ -1,6 +1,7 @@
 """Checks that vLLM can generate for a policy, and with a generator's settings."""
 
 import importlib.util
+import logging
 
 from aligner.config.actor import ActorConfig
 from aligner.config.generator import GeneratorConfig
@@ -12,6 +13,7 @@ from aligner.generation.vllm.description import architecture_of, check_same_arch
 from aligner.models.length_effects import rope_switches
 from aligner.models.model_files import ModelFiles
 
+log = logging.getLogger(__name__)
 _USE_BUILTIN = "Set model.ppo.generation.engine=builtin"
 _SMALLEST_CPU_HEAD = 32
 
@@ -28,6 +30,11 @@ def check_policy_suits_vllm(actor: ActorConfig, policy: ModelFiles) -> None:
         raise UserError(
             f"{policy.origin} has LongRoPE, whose factors vLLM picks by its own length limit, and the trainer by each "
             f"sequence's length. {_USE_BUILTIN}, or model.encoder_seq_length={switches[0]}."
+        )
+    if actor.model.ppo.buffer.steps_ahead and not actor.trainer.ppo.val_check_interval:
+        log.warning(
+            "With steps_ahead, only validation compares vLLM's log-probs with the trainer's, and it is off. Set "
+            "trainer.ppo.val_check_interval, or a fault in vLLM's copy of the weights would go unnoticed."
         )
 
 

@@ -13,6 +13,7 @@ from aligner.config.value_checks import KeyConflict
 from aligner.config.value_types import Count, Host, Natural, PortOrAny, Purpose, Seconds, Text
 
 WeightTransferName = Literal["files", "nccl"]
+DEFAULT_PROGRAM = "vllm"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be started with
 CPU_CACHE_BYTES = 2**31  # of each replica's KV cache
 _LOGPROBS = "The log-probs would not be the policy's."

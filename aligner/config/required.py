@@ -64,7 +64,9 @@ def quick_problems(config: ProgramConfig, prefix: str = "") -> list[str]:
     if isinstance(config, RewardConfig):
         problems += _judge_key_problems(config, prefix)
     if isinstance(config, GeneratorConfig) and not shutil.which(config.program[0]):
-        problems.append(f"{prefix}command={config.program[0]}: there is no such program. {VLLM_REMEDY}")
+        in_environment = shutil.which(f"{config.program[0]}/bin/vllm")
+        remedy = f"Did you mean {in_environment}?" if in_environment else VLLM_REMEDY
+        problems.append(f"{prefix}command={config.program[0]}: there is no such program. {remedy}")
     return problems
 
 

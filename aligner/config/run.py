@@ -1,5 +1,6 @@
 """The keys of `aligner run`, and which roles they call for. The defaults are in examples/conf/ppo.yaml."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import ClassVar
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.dotted_keys import with_key
-from aligner.config.generator import LORA_RANKS, GeneratorConfig
+from aligner.config.generator import DEFAULT_PROGRAM, LORA_RANKS, GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.reward_training import RewardTrainingConfig
 from aligner.config.value_checks import KeyConflict
 from aligner.config.value_types import Natural, Text
 from aligner.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
         del roles["critic"]
     if combined or remotes.reward_model.ip or ppo.replay_from or not has_rewards:
         del roles["reward"]
+    if config.actor.model.ppo.generation.engine != "vllm" and config.generator.program != [DEFAULT_PROGRAM]:
+        log.warning("generator.command is not used, since actor.model.ppo.generation.engine is not vllm.")
     if not config.actor.uses_vllm or config.actor.model.ppo.generation.urls:
         del roles["generator"]
     elif (lora := config.actor.model.peft.lora) and config.generator.lora_rank is None:

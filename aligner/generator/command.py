@@ -56,8 +56,8 @@ class VllmCommand:
             cpu_defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         return cpu_defaults | inherited | required | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
 
-    def without_adapters(self) -> "VllmCommand":
-        return replace(self, description=replace(self.description, lora_rank=0))
+    def without_adapters(self, reason: str) -> "VllmCommand":
+        return replace(self, description=replace(self.description, lora_rank=0, why_no_adapters=reason))
 
     def _defaults(self) -> list[str]:
         config = self.config

@@ -36,8 +36,7 @@ def main(config: GeneratorConfig, context: RoleContext) -> None:
     description = _describe(config, files, supports_bf16=gpu is not None and gpu.major >= 8)
     command = VllmCommand(config, with_weights(files).source, description, gpu.total_memory if gpu else None)
     if description.lora_rank and not gpu and _has_experts(description):
-        log.info("On a CPU, vLLM takes no LoRA adapter for a mixture of experts. The actor will send merged weights.")
-        command = command.without_adapters()
+        command = command.without_adapters("on a CPU, vLLM has no LoRA for a mixture of experts")
     token = access_token(TOKEN_VARIABLE)
 
     stop_requested = threading.Event()

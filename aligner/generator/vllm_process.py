@@ -50,10 +50,10 @@ class VllmProcess:
     def supervise(self) -> None:
         """Call this every second or so. It raises an error if the replica cannot go on."""
         code = self._parent.poll()
-        if code is not None and self._refused_adapters():
-            log.info("vLLM takes no LoRA adapter for this architecture, so the actor will send merged weights.")
+        if code is not None and not self._has_served and self._refused_adapters():
+            log.info("vLLM has no LoRA for this architecture, so it starts again without.")
             self.kill()
-            self._command = self._command.without_adapters()
+            self._command = self._command.without_adapters("vLLM has no LoRA for this architecture")
             self._start()
         elif code is not None:
             self._restart(self._describe_exit(code))

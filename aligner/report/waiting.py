@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from aligner.rollouts.metrics import Metrics
 
@@ -15,7 +15,7 @@ class Wait:
     subject: str
     seconds: float  # the mean over the steps that have it
     share: float  # of the time of those steps
-    advice: str  # empty if the wait is too short to matter
+    advice: str  # empty if the wait is usually too short to matter, or follows from another
 
 
 def describe_waits(rows: Sequence[Metrics], settings: Mapping[str, object]) -> list[Wait]:
@@ -48,5 +48,12 @@ def describe_waits(rows: Sequence[Metrics], settings: Mapping[str, object]) -> l
         if steps := [row for row in rows if metric in row and row.get("time/step")]:
             seconds = fmean(row[metric] for row in steps)
             share = seconds / fmean(row["time/step"] for row in steps)
-            described.append(Wait(subject, seconds, share, advice if share >= _SHARE_WORTH_SHORTENING else ""))
+            # The median, because no setting shortens the one long wait for a process that restarts.
+            usual_share = median(_own_seconds(row, metric) / row["time/step"] for row in steps)
+            described.append(Wait(subject, seconds, share, advice if usual_share >= _SHARE_WORTH_SHORTENING else ""))
     return described
+
+
+def _own_seconds(row: Metrics, metric: str) -> float:
+    """While the trainer waits for rewards, the generator waits too, however the devices are split between them."""
+    return row[metric] - (row.get("time/wait_reward", 0) if metric == "time/generator_wait_weights" else 0)

@@ -55,6 +55,14 @@ def test_the_generator_takes_the_actors_lora_rank_unless_it_has_its_own(given, r
     assert roles_of(VLLM, lora, f"generator.lora_rank={given}")["generator"].lora_rank == rank
 
 
+def test_a_command_that_the_run_would_not_use_is_warned_of(caplog):
+    roles_of()
+    roles_of(VLLM, "generator.command=/opt/vllm")
+    assert not caplog.text
+    roles_of("generator.command=/opt/vllm")
+    assert "generator.command is not used" in caplog.text
+
+
 def test_each_replica_gets_its_own_port_and_gpus_and_the_users_flags_override_only_defaults(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     settings = "trainer.devices=4", "tensor_parallel_size=2", "inference.port=7000", "lora_rank=20", "shares_gpus=true"
@@ -118,6 +126,13 @@ def test_a_program_that_never_answers_is_restarted_and_then_reported(vllm_models
     command = "command=[sh,-c,'sleep 600']"
     result = aligner("serve-generator", *settings, command, f"exp_manager.explicit_log_dir={tmp_path}")
     assert result.returncode == 1 and "did not answer within startup_seconds=1, and max_restarts=1" in result.stderr
+
+
+def test_running_ahead_with_nothing_to_measure_the_gap_is_warned_of(vllm_models, tmp_path, caplog):
+    settings = *runs.run_settings(vllm_models, tmp_path / "run"), VLLM, "actor.model.ppo.buffer.steps_ahead=1"
+    for interval in (3, 0):
+        inspect_roles(roles_of(*settings, f"actor.trainer.ppo.val_check_interval={interval}"), named=True)
+        assert ("only validation compares" in caplog.text) == (not interval)
 
 
 def test_a_policy_that_vllm_would_compute_differently_is_refused(models, tmp_path):

@@ -29,6 +29,7 @@ class GeneratorDescription:
     takes_nccl: bool
     shares_gpus: bool
     devices: int  # of one replica
+    why_no_adapters: str = ""  # if it was asked to take them, and cannot
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GeneratorDescription":

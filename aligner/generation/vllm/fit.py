@@ -50,9 +50,9 @@ class GeneratorFit:
     def _why_no_adapter(self, facts: ReplicaFacts) -> str | None:
         rank = self.config.model.peft.lora_tuning.adapter_dim
         if facts.description.lora_rank < rank:
-            return f"it was not started with lora_rank={rank}, or its vLLM has no LoRA for this model"
+            return facts.description.why_no_adapters or f"it was not started with lora_rank={rank}"
         if self.policy.adapters:
             return "the policy's model has a peft adapter of its own"
         if facts.description.model != model_location(self.policy):
             return f"it was started on {facts.description.model}, and the policy on {model_location(self.policy)}"
-        return "an earlier run has replaced its weights" if facts.base_replaced else None
+        return "an earlier run has replaced its weights, which only a restart undoes" if facts.base_replaced else None

@@ -89,7 +89,7 @@ class ReplicaPool:
             weights.release()
 
     async def wait_for_a_replica(self) -> None:
-        remedy = "Start it again, or raise remote_critic_rm.outage_seconds."
+        remedy = "If its generator has ended, start that again. remote_critic_rm.outage_seconds sets this wait."
         await self._wait_until(lambda: bool(self.up), self._limits.outage_seconds, remedy)
 
     async def while_up(self, replica: Replica, work: Coroutine[Any, Any, None]) -> None:

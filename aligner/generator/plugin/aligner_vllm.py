@@ -18,6 +18,7 @@ Send = Callable[[Message], Awaitable[None]]
 _ACTOR_SILENCE_SECONDS = 10.0  # after which another actor may attach
 _STATE_ROUTE = "/aligner/state"
 _NCCL_ROUTES = ("/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update")
+_RELOAD_METHODS = (b'"reload_weights"', b'"aligner_reload_weights"')  # as a request to /collective_rpc names them
 _QUIET_ROUTES = (_STATE_ROUTE, "/is_sleeping", "/version", "/health", "/metrics")  # these do not delay a shutdown
 
 
@@ -106,7 +107,7 @@ class Guard:
         async def watch_request() -> Message:
             nonlocal is_reload
             message = await receive()
-            is_reload = is_reload or b"reload_weights" in message.get("body", b"")
+            is_reload = is_reload or any(method in message.get("body", b"") for method in _RELOAD_METHODS)
             self._base_replaced |= is_reload
             return message
 

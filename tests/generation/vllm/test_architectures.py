@@ -30,4 +30,4 @@ def test_the_gap_stays_small_with_an_adapter_and_with_whole_weights(vllm_models,
             rows = runs.train(models, tmp_path / name, reward, None, *common, *settings)
             vllm.assert_on_schedule(tmp_path / name, steps_ahead=0)
             assert abs(rows[-1]["rollout/kl"]) > 0.05  # the weights have moved
-    assert ("Whole merged weights" in caplog.text) == (kind != "qwen3")
+    assert ("Whole merged weights" in caplog.text) == ("vLLM has no LoRA" in caplog.text) == (kind != "qwen3")
