@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from aligner.digests import digest
+from aligner.distributed.world import World
 
 
-def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
-    """The digest does not depend on the order of the weights, so it is the same under every layout.
+def weights_digest(weights: Iterable[tuple[str, Tensor]], world: World) -> str:
+    """Collective. The digest does not depend on the order of the weights, so it is the same under every layout.
 
-    The weights are read one at a time, so that no rank needs a whole model in memory.
+    The weights are read one at a time, so that no rank needs a whole model in memory. The ranks take turns to hash one.
     """
-    return digest({name: _checksum(weight) for name, weight in weights})
+    own = {i: (name, _checksum(weight)) for i, (name, weight) in enumerate(weights) if i % world.size == world.rank}
+    return digest(dict(world.all_gather_dicts(own).values()))
 
 
 def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,11 +12,11 @@ from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
     AdapterConfig,
     DataConfig,
-    HardwareConfig,
     OptimConfig,
     PretrainedConfig,
     TrainedModelConfig,
     TrainingExpManagerConfig,
+    TrainingHardwareConfig,
 )
 from aligner.config.value_checks import KeyConflict
 from aligner.config.value_types import (
@@ -37,11 +37,10 @@ from aligner.config.value_types import (
 
 
 @dataclass(frozen=True)
-class ActorTrainerConfig(HardwareConfig):
+class ActorTrainerConfig(TrainingHardwareConfig):
     """The actor's `trainer`."""
 
     generation_threads: Count | None
-    deterministic: bool
     profile: bool | list[Count]
     max_time: Duration | None
     ppo: AlgorithmConfig

@@ -6,11 +6,11 @@ from typing import ClassVar
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
     AdapterConfig,
-    HardwareConfig,
     HeadOptimConfig,
     PretrainedConfig,
     ResumableExpManagerConfig,
     TrainedModelConfig,
+    TrainingHardwareConfig,
 )
 from aligner.config.server_sections import ScoringModelConfig, ServerConfig
 from aligner.config.value_checks import KeyConflict
@@ -24,12 +24,12 @@ class CriticPPOConfig(ServerConfig):
     combine_rm_and_critic_server: bool
     max_steps: Tunable[Limit | None]  # unlike the actor's, it sets only the span of the learning-rate schedule
     gradient_clip_val: Tunable[NonNegative | None]
-    undo_failed_updates: bool
+    undo_failed_updates: bool | None
     shutdown_seconds: Seconds
 
 
 @dataclass(frozen=True)
-class CriticTrainerConfig(HardwareConfig):
+class CriticTrainerConfig(TrainingHardwareConfig):
     """The critic's `trainer`."""
 
     ppo: CriticPPOConfig

@@ -6,11 +6,11 @@ from typing import ClassVar, Literal
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
     DataConfig,
-    HardwareConfig,
     HeadOptimConfig,
     PretrainedConfig,
     TrainedModelConfig,
     TrainingExpManagerConfig,
+    TrainingHardwareConfig,
 )
 from aligner.config.value_types import Count, Duration, Fraction, Limit, Natural, NonNegative, Text
 
@@ -28,7 +28,7 @@ class RewardStepsConfig:
 
 
 @dataclass(frozen=True)
-class RewardTrainerConfig(HardwareConfig):
+class RewardTrainerConfig(TrainingHardwareConfig):
     """Reward training's `trainer`."""
 
     max_time: Duration | None

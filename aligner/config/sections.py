@@ -30,6 +30,13 @@ class HardwareConfig:
 
 
 @dataclass(frozen=True)
+class TrainingHardwareConfig(HardwareConfig):
+    """The keys of `trainer` that every role that trains has."""
+
+    deterministic: bool
+
+
+@dataclass(frozen=True)
 class ExpManagerConfig:
     """The keys of `exp_manager` that every role has."""
 

@@ -13,6 +13,7 @@ from aligner.backends.interfaces import Row, StepResult, TrainingBackend, roll_b
 from aligner.config.critic import CriticConfig
 from aligner.critic.progress import AppliedUpdate, CriticProgress, UpdateResult
 from aligner.critic.value_targets import ValueBatch, ValueTargets
+from aligner.distributed.device import uses_gpu
 from aligner.errors import NonFinite, first_line
 from aligner.serving.served_model import ServedModel
 from aligner.storage.run_record import ACCEPT_CHANGES_HINT
@@ -34,6 +35,8 @@ class CriticTrainer:
         self._backend = backend
         self._model = config.model
         self._ppo = config.trainer.ppo
+        undo = self._ppo.undo_failed_updates
+        self._undoes_failed_updates = not uses_gpu(config.trainer) if undo is None else undo
         self._progress = progress
         self._value_model = value_model
         self._discard_partial_update = discard_partial_update
@@ -67,7 +70,7 @@ class CriticTrainer:
         if self._progress.optimizer_steps == 0:
             warn_if_no_decay(self._model.optim, total_steps)
         # An optimizer step with a non-finite loss changes nothing, so an update of one step needs no snapshot.
-        can_roll_back = len(batches) > 1 and self._ppo.undo_failed_updates
+        can_roll_back = len(batches) > 1 and self._undoes_failed_updates
         results: list[StepResult] = []
         factor = 0.0
         try:

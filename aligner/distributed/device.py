@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from aligner.config.sections import HardwareConfig
+from aligner.config.sections import HardwareConfig, TrainingHardwareConfig
 from aligner.errors import UserError
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
@@ -59,7 +59,7 @@ def uses_gpu(machine: HardwareConfig) -> bool:
 
 
 def check_gpus(machine: HardwareConfig, remedy: str = "Ask only for those.") -> None:
-    needed = max(machine.device_ids) + 1 if machine.device_ids else machine.devices
+    needed = max(_gpu_index(machine, local_rank) for local_rank in range(machine.devices)) + 1
     if uses_gpu(machine) and needed > torch.cuda.device_count():
         raise UserError(
             f"trainer.devices and device_ids need {needed} GPUs, and PyTorch sees {torch.cuda.device_count()}. {remedy}"
@@ -69,8 +69,8 @@ def check_gpus(machine: HardwareConfig, remedy: str = "Ask only for those.") -> 
 def set_up_device(machine: HardwareConfig, local_rank: int, local_ranks: int) -> ComputeDevice:
     """Pick this rank's device, and tune the process for it."""
     torch.set_num_threads(threads_per_rank(machine.threads, local_ranks))
-    _keep_freed_memory()
     if not uses_gpu(machine):
+        _keep_freed_memory()  # on a GPU rank it would keep the host memory of a load or a save for the whole run
         dtype = torch.bfloat16 if "bf16" in machine.precision else torch.float32
         return ComputeDevice(torch.device("cpu"), dtype, local_ranks)
     device = _set_up_gpu(machine, local_rank)
@@ -82,18 +82,55 @@ def set_up_device(machine: HardwareConfig, local_rank: int, local_ranks: int) ->
 
 
 def _set_up_gpu(machine: HardwareConfig, local_rank: int) -> torch.device:
-    """Make this rank's GPU the current one, and ask for deterministic kernels."""
-    index = machine.device_ids[local_rank] if machine.device_ids else local_rank
+    """Make this rank's GPU the current one, and choose its kernels."""
+    index = _gpu_index(machine, local_rank)
     if index >= torch.cuda.device_count():
         raise UserError(
             f"trainer.accelerator, trainer.devices and trainer.device_ids={machine.device_ids} ask for GPU "
             f"{index}, and PyTorch sees {torch.cuda.device_count()} GPUs. Ask only for those."
         )
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    choose_gpu_kernels(machine)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _gpu_index(machine: HardwareConfig, local_rank: int) -> int:
+    if machine.device_ids:
+        return machine.device_ids[local_rank]
+    is_srun_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    sees_only_its_own = is_srun_task and "SLURM_GPUS_PER_TASK" in os.environ and torch.cuda.device_count() == 1
+    return 0 if sees_only_its_own else local_rank
+
+
+def choose_gpu_kernels(machine: HardwareConfig) -> None:
+    # cuDNN's attention builds a plan for each new shape, and nearly every call of ours has a new one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    trains = isinstance(machine, TrainingHardwareConfig)
+    if isinstance(machine, TrainingHardwareConfig) and not machine.deterministic:
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    # With warn_only, attention's backward pass would keep its kernel that is not deterministic.
+    torch.use_deterministic_algorithms(True, warn_only=not trains)
+    # Otherwise that mode fills every torch.empty, and a model with no weights yet would take its whole size.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """For a call on any thread. Each of a server's threads has its own current GPU, which starts as GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        yield
+    except RuntimeError as error:
+        operation, is_refusal, _ = str(error).partition(" does not have a deterministic implementation")
+        if not is_refusal:
+            raise
+        raise UserError(
+            f"This model uses {operation}, which PyTorch cannot repeat to the bit on this device. Set "
+            "trainer.deterministic=false. A resumed run then differs from an unbroken one by rounding."
+        ) from None
 
 
 @contextmanager

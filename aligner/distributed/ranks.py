@@ -13,7 +13,7 @@ from typing import Generic, NoReturn, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from aligner.distributed.device import ComputeDevice
+from aligner.distributed.device import ComputeDevice, working_on
 from aligner.distributed.world import COLLECTIVE_TIMEOUT, World, broadcast
 from aligner.errors import AlignerError, NonFinite, ProcessDied, first_line
 from aligner.files import is_out_of_space
@@ -118,16 +118,15 @@ class Ranks:
         return command
 
     def _execute(self, command: _Command) -> object:
-        if command.target is not None:
-            return command.function(self._objects[command.target])
-        self._objects.append(command.function(self.world))
-        return None
+        with working_on(self.world.compute.device):
+            if command.target is not None:
+                return command.function(self._objects[command.target])
+            self._objects.append(command.function(self.world))
+            return None
 
     def _execute_or_end(self, command: _Command) -> object:
         """An error on one rank ends them all, because the others may be waiting for it in a collective."""
         try:
-            if self.world.compute.device.type == "cuda":  # each of a server's threads has its own current device
-                torch.cuda.set_device(self.world.compute.device)
             return self._execute(command)
         except BaseException as error:  # a second Ctrl-C too
             if isinstance(error, NonFinite) and error.on_every_rank:

@@ -23,7 +23,7 @@ class RankPlacement:
 
 def placement_from_launcher() -> RankPlacement | None:
     """None if no launcher started this process as one of several ranks."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if _has_torchruns_ranks():
         return _from_torchrun()
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         return _from_mpirun()
@@ -82,6 +82,15 @@ def node_index() -> int:
     return placement.rank if placement else 0
 
 
+def _has_torchruns_ranks() -> bool:
+    """enroot's PyTorch hook copies Slurm's numbers into these variables. It leaves out the size of a node."""
+    env = os.environ
+    if "RANK" not in env or "WORLD_SIZE" not in env:
+        return False
+    are_slurms = (env["RANK"], env["WORLD_SIZE"]) == (env.get("SLURM_PROCID"), env.get("SLURM_NTASKS"))
+    return "LOCAL_WORLD_SIZE" in env or "SLURM_STEP_NUM_TASKS" not in env or not are_slurms
+
+
 def _from_torchrun() -> RankPlacement:
     return RankPlacement(
         rank=int(os.environ["RANK"]),
@@ -123,7 +132,7 @@ def _from_srun() -> RankPlacement | None:
 
 def _cores_from_srun(placement: RankPlacement | None) -> int | None:
     """The cores of all the role's ranks on this node, if srun started this process directly."""
-    if "SLURM_STEP_NUM_TASKS" not in os.environ or "RANK" in os.environ:
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or _has_torchruns_ranks():
         return None
     local_ranks = placement.local_size if placement else 1
     return int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) * local_ranks or None

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from aligner.config.layout import layout_of
 from aligner.config.run import ProgramConfig, log_dir
 from aligner.errors import ProcessDied, UserError
-from aligner.launch.addresses import interface_of, node_address, publish_address, wait_for_address
+from aligner.launch.addresses import HOST_VARIABLE, interface_of, node_address, publish_address, wait_for_address
 from aligner.launch.exits import end_process
 from aligner.launch.liveness import StallDetector, check_interval, describe_stall
 from aligner.launch.memory_files import create_memory_file, path_of
@@ -141,6 +141,9 @@ def _join(config: ProgramConfig, placement: RankPlacement, store_file: int | Non
     compute = set_up_device(config.trainer, placement.local_rank, placement.local_size)
     if placement.size == 1:
         return Ranks(World(compute))
+    if HOST_VARIABLE in os.environ and (interface := interface_of(_rank_host(placement))) and interface != "lo":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without the =, it is a prefix of names
     rendezvous: str | TCPStore
     if store_file is not None:
         rendezvous = f"file://{path_of(store_file)}"

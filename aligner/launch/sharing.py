@@ -14,9 +14,11 @@ def share_machine(roles: dict[str, RoleConfig], cores: int, gpus: int) -> dict[s
     """Fill in each role's threads and GPUs, unless the user has set them. The driver comes first in the result.
 
     A role that works while the others wait gets every core, and any other gets half. Each role takes the next
-    unused GPUs. Once those run out, roles share the last ones.
+    GPUs that no role names or has been given. Once those run out, roles share the last ones.
     """
     placed = {}
+    named = {gpu for config in roles.values() for gpu in config.trainer.device_ids or ()}
+    unnamed = [gpu for gpu in range(gpus) if gpu not in named]
     next_gpu = 0
     for name in reversed(RUN_ROLES):
         if name not in roles:
@@ -24,9 +26,10 @@ def share_machine(roles: dict[str, RoleConfig], cores: int, gpus: int) -> dict[s
         hardware = roles[name].trainer
         device_ids = hardware.device_ids
         if device_ids is None and hardware.devices <= gpus and hardware.accelerator != "cpu":
-            first_gpu = min(next_gpu, gpus - hardware.devices)
+            first_gpu = max(0, min(next_gpu, len(unnamed) - hardware.devices))
             next_gpu = first_gpu + hardware.devices
-            device_ids = list(range(first_gpu, next_gpu))
+            candidates = unnamed[first_gpu:] + [gpu for gpu in reversed(range(gpus)) if gpu in named]
+            device_ids = sorted(candidates[: hardware.devices])
         fair_share = cores if works_alone(name, roles) else max(1, cores // 2)
         hardware = replace(hardware, threads=hardware.threads or fair_share, device_ids=device_ids)
         placed[name] = with_key(roles[name], "trainer", hardware)

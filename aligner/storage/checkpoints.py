@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,16 +76,17 @@ class CheckpointStore:
             if state:
                 checkpoint.resume.mkdir()
             yield checkpoint
-            files = {str(path.relative_to(draft)): _checksum(path) for path in draft.rglob("*") if path.is_file()}
-            _write_manifest(checkpoint, files)
+            names = [str(path.relative_to(draft)) for path in draft.rglob("*")]
+            _write_manifest(checkpoint, _checksums(draft, names))
 
     def open(self, step: int, weights_only: bool = False) -> Checkpoint:
         """The checkpoint, once its files have been checked against the manifest."""
         path = self.path(step)
         manifest = self._manifest(step)
         files = _weight_files(manifest) if weights_only else manifest["files"]
+        found = _checksums(path, files)
         for name, checksum in files.items():
-            if not (path / name).is_file() or _checksum(path / name) != checksum:
+            if found.get(name) != checksum:
                 raise DamagedCheckpoint(f"{path / name} is missing, truncated or corrupted")
         return Checkpoint(path, step, manifest["state"])
 
@@ -150,6 +152,13 @@ class CheckpointStore:
 
 def _weight_files(manifest: _Manifest) -> dict[str, str]:
     return {name: checksum for name, checksum in manifest["files"].items() if name.startswith("model/")}
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Of those that are files. One thread would need longer for a large model than Slurm's warning leaves."""
+    files = [name for name in names if (folder / name).is_file()]
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(files, pool.map(_checksum, [folder / name for name in files]), strict=True))
 
 
 def _checksum(path: Path) -> str:

@@ -12,8 +12,8 @@ trainer:
   threads: null  # total CPU threads of the role's ranks on a node; null is every core, or a share under `aligner run`
   generation_threads: ${.threads}  # CPU threads during generation, when the servers are idle; null is every core
   stall_seconds: 120  # a process that gives no sign of life for this long is treated as killed
-  # If false, a shared reward server may batch our requests with other clients' requests, so rounding can depend on
-  # timing.
+  # If false, rounding can differ from run to run: GPUs may use faster kernels, and a shared reward server may batch
+  # our requests with other clients' requests.
   deterministic: true
   max_time: null  # "DD:HH:MM:SS": this long after the launch, finish the step, save a checkpoint and exit
   profile: false  # true writes a Perfetto trace of a launch's second step to profile/; or list steps, such as [3,40]

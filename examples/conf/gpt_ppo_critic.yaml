@@ -13,6 +13,7 @@ trainer:
   device_ids: null  # the GPUs to use, such as [0,1]
   threads: null  # total CPU threads of the role's ranks on a node; null is every core, or a share under `aligner run`
   stall_seconds: 120  # a process that gives no sign of life for this long is treated as killed
+  deterministic: true  # if false, GPUs may use faster kernels whose rounding differs from run to run
   ppo:
     host: 127.0.0.1  # auto is this node's address. Set ALIGNER_TOKEN before you listen on anything but loopback
     port: 5556  # 0 picks a free port. Host and port are written to address.json in explicit_log_dir
@@ -21,7 +22,7 @@ trainer:
     gradient_clip_val: 1.0  # maximum gradient norm; 0 or null disables clipping
     # Before a request with several optimizer steps, copy the weights and optimizer state to host memory, so that a
     # failure can be undone. If false, no copy is made, and such a failure rolls the critic back to its last checkpoint.
-    undo_failed_updates: true
+    undo_failed_updates: null  # null is true on a CPU, and false on GPUs, where the copy would fill a node's memory
     shutdown_seconds: 600  # after SIGTERM or Ctrl-C, how long to wait for the actor to save a checkpoint
     inference_micro_batch_size: ${...model.forward_micro_batch_size}  # preferred batch size, or a list of them
     max_queue_delay_microseconds: 2000  # how long a request waits to be batched with others

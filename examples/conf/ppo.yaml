@@ -23,6 +23,7 @@ critic:
     accept_changes: ${actor.exp_manager.accept_changes}
   trainer:
     stall_seconds: ${actor.trainer.stall_seconds}
+    deterministic: ${actor.trainer.deterministic}
     ppo:
       max_steps: null  # the critic's learning-rate schedule spans the actor's run
   model:

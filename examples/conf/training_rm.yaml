@@ -13,6 +13,7 @@ trainer:
   device_ids: null  # the GPUs to use, such as [0,1]
   threads: null  # total CPU threads of all ranks on a node; null is every core
   stall_seconds: 120  # a process that gives no sign of life for this long is treated as killed
+  deterministic: true  # if false, GPUs may use faster kernels whose rounding differs from run to run
   max_time: null  # "DD:HH:MM:SS": this long after the launch, finish the step, save a checkpoint and exit
   rm:
     max_epochs: 1

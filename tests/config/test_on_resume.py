@@ -40,6 +40,7 @@ FREE_IN_ACTOR = """
     model.ppo.generation.urls model.ppo.generation.weight_transfer model.ppo.generation.weights_dir
 """
 FREE_IN_CRITIC = """
+    trainer.deterministic
     trainer.ppo.host trainer.ppo.port trainer.ppo.inference_micro_batch_size trainer.ppo.max_queue_delay_microseconds
     trainer.ppo.strip_sequence_length_to_multiple trainer.ppo.max_request_rows trainer.ppo.max_request_tokens
     trainer.ppo.log_interval_seconds trainer.ppo.combine_rm_and_critic_server
@@ -47,6 +48,7 @@ FREE_IN_CRITIC = """
     model.forward_micro_batch_size model.offload_adam_states
 """
 FREE_IN_REWARD_TRAINING = """
+    trainer.deterministic
     trainer.rm.max_epochs trainer.rm.max_steps trainer.rm.val_check_interval trainer.rm.limit_val_batches
     trainer.rm.save_interval
     model.forward_micro_batch_size model.data.label_key

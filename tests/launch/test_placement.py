@@ -18,6 +18,19 @@ def test_ranks_come_from_slurms_environment(monkeypatch, step, expected):
     assert placement_from_launcher() == expected
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({}, RankPlacement(5, 8, 1, 4, "7.0.3")), ({"LOCAL_WORLD_SIZE": 1}, RankPlacement(5, 8, 0, 1, None))],
+    ids=["enroot's hook", "torchrun under srun"],
+)
+def test_slurms_numbers_in_torchruns_variables_are_not_taken_for_torchrun(monkeypatch, variables, expected):
+    slurm = {"STEP_NUM_TASKS": 8, "NTASKS": 8, "STEP_TASKS_PER_NODE": "4(x2)", "NODEID": 1, "PROCID": 5, "LOCALID": 1}
+    slurm = {f"SLURM_{name}": value for name, value in (slurm | {"JOB_ID": 7, "STEP_ID": 3}).items()}
+    for name, value in (slurm | {"RANK": 5, "WORLD_SIZE": 8} | variables).items():
+        monkeypatch.setenv(name, str(value))
+    assert placement_from_launcher() == expected
+
+
 def test_a_loopback_address_from_another_node_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("ALIGNER_HOST", "lo")
     publish_address(path := tmp_path / "address.json", node_address(), 1234, "7")

@@ -23,6 +23,15 @@ def test_the_machine_is_shared(gpus, expected):
 
 
 @pytest.mark.parametrize(
+    ("gpus", "actor_devices", "expected"),
+    [(4, 1, [[1], [0], [2]]), (4, 2, [[1, 2], [0], [3]]), (2, 1, [[1], [0], [1]]), (2, 2, [[0, 1], [0], [1]])],
+)
+def test_a_gpu_that_one_role_names_goes_to_no_other_while_there_are_others(gpus, actor_devices, expected):
+    placed = share_machine(roles("critic.trainer.device_ids=[0]", f"actor.trainer.devices={actor_devices}"), 16, gpus)
+    assert [placed[name].trainer.device_ids for name in ("actor", "critic", "reward")] == expected
+
+
+@pytest.mark.parametrize(
     "setting", ["critic.trainer.ppo.combine_rm_and_critic_server=true", "actor.trainer.ppo.replay_from=x"]
 )
 def test_no_reward_server_is_started_where_none_is_needed(setting):

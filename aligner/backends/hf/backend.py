@@ -59,8 +59,8 @@ class HFBackend:
         files = self._spec.files
         if files.purpose == "reward" and files.adapters and files.whole_source == files.source:
             # Stored runs know such a reward model by its weights before the merge.
-            return weights_digest(unmerged_weights(files, self._world.compute.dtype))
-        return weights_digest(self.named_weights())
+            return weights_digest(unmerged_weights(files, self._world.compute.dtype), self._world)
+        return weights_digest(self.named_weights(), self._world)
 
     def forward_count(self) -> int:
         return self._forward_count

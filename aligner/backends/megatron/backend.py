@@ -62,7 +62,7 @@ class MegatronBackend:
 
     def digest(self) -> str:
         """Collective."""
-        return weights_digest(self.named_weights())
+        return weights_digest(self.named_weights(), self._world)
 
     def forward_count(self) -> int:
         return self._forward_count

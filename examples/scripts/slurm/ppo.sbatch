@@ -24,7 +24,7 @@
 set -uo pipefail
 
 # EDIT: srun's options for a container with aligner in it. Leave this empty if aligner is installed on the nodes.
-container=()  # (--container-image=IMAGE --container-mounts=/shared:/shared)
+container=()  # (--container-image=IMAGE --container-mounts=/shared:/shared --container-workdir="$PWD")
 aligner=${ALIGNER:-aligner}
 # EDIT: export HF_HUB_OFFLINE=1 if the nodes have no network. `aligner check` on the login node downloads the models.
 max_requeues=100

@@ -151,7 +151,7 @@ def test_a_reward_model_with_an_adapter_beside_it_keeps_its_stored_digest_and_sh
         return describe_server(config.inference, Scorers(reward_model=served)).identity
 
     before = identity()
-    assert before["weights"] == weights_digest(plain.classifier(tmp_path).named_parameters())
+    assert before["weights"] == weights_digest(plain.classifier(tmp_path).named_parameters(), World(backends.CPU))
     edit_adapter(tmp_path, lora_alpha=4)
     assert identity() != before
 
