@@ -37,14 +37,11 @@ class PolicyTargets:
         )
 
 
-def importance_weights(response: PolicyTargets, config: PolicyLossConfig) -> np.ndarray:
-    """Corrects for a sampler that differs from the old policy, by its rounding or by its stale weights."""
-    if response.sampler_logprobs is None or config.importance_correction == "none":
+def _sampler_ratios(response: PolicyTargets) -> np.ndarray:
+    """Each token's probability under the old policy, over that under the sampler."""
+    if response.sampler_logprobs is None:
         return np.ones_like(response.old_logprobs)
-    weights = np.exp(response.old_logprobs - response.sampler_logprobs)
-    if config.importance_correction == "mask":
-        return np.where(weights > config.importance_weight_cap, 0, weights)
-    return np.minimum(weights, config.importance_weight_cap)
+    return np.exp(response.old_logprobs - response.sampler_logprobs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +58,7 @@ class PolicyObjective:
     def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         """If a user's loss fails, the result is NaN. Every rank then abandons the step, and none waits for another."""
         try:
-            return self._with_old_logprobs(outputs, rows)._share_of_loss(outputs, rows)
+            return self._share_of_loss(outputs, rows)
         except UserCodeFailed as failure:
             self.failures.append(failure)
             return outputs.sum() * math.nan
@@ -81,18 +78,8 @@ class PolicyObjective:
     @torch.enable_grad()
     def policy_losses_of(self, outputs: Tensor, row: int) -> Tensor:
         """What `policy_loss` alone returns for one response."""
-        (inputs,) = self._with_old_logprobs(outputs, [row])._loss_inputs(self._sampled_outputs(outputs, [row]), [row])
+        (inputs,) = self._loss_inputs(self._sampled_outputs(outputs, [row]), [row])
         return self._checked_losses(inputs)
-
-    def _with_old_logprobs(self, outputs: Tensor, rows: Sequence[int]) -> "PolicyObjective":
-        if not any(self.responses[i].awaits_old_logprobs for i in rows):
-            return self
-        responses = list(self.responses)
-        logprobs = outputs[:, 0].detach().float().cpu().split([len(responses[i].mask) for i in rows])
-        for i, own_logprobs in zip(rows, logprobs, strict=True):
-            if responses[i].awaits_old_logprobs:
-                responses[i] = responses[i].with_old_logprobs(own_logprobs.numpy())
-        return replace(self, responses=responses)
 
     def _share_of_loss(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         config = self.config
@@ -109,7 +96,7 @@ class PolicyObjective:
         return share
 
     def _weighted_policy_losses(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
-        weights = to_tensor([importance_weights(self.responses[i], self.config) for i in rows], outputs.device)
+        weights = self._importance_weights(outputs, rows)
         lengths = self._lengths(rows)
         losses = []
         for inputs, own_weights in zip(self._loss_inputs(outputs, rows), weights.split(lengths), strict=True):
@@ -119,6 +106,31 @@ class PolicyObjective:
             else:
                 losses.append(self._dual_clipped_losses(inputs) * own_weights)
         return torch.cat(losses)
+
+    def _importance_weights(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
+        """Corrects for a sampler that differs from the old policy, by its rounding or by its stale weights."""
+        responses = [self.responses[i] for i in rows]
+        ratios = to_tensor([_sampler_ratios(response) for response in responses], outputs.device)
+        if self.config.importance_correction == "none":
+            return torch.ones_like(ratios)
+        if any(response.awaits_old_logprobs for response in responses):
+            stored = to_tensor([response.old_logprobs for response in responses], outputs.device)
+            ratios = ratios * (self._old_logprobs(outputs, rows) - stored).exp()
+        cap = self.config.importance_weight_cap
+        is_corrected = self._per_token([r.sampler_logprobs is not None or r.awaits_old_logprobs for r in responses], rows, outputs.device)
+        capped = ratios.masked_fill(ratios > cap, 0 if self.config.importance_correction == "mask" else cap)
+        return capped.where(is_corrected, ratios)
+
+    def _old_logprobs(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
+        """A response that awaits them takes them from `outputs`, without a read from the device."""
+        stored = to_tensor([self.responses[i].old_logprobs for i in rows], outputs.device)
+        awaits = [self.responses[i].awaits_old_logprobs for i in rows]
+        if not any(awaits):
+            return stored
+        return outputs[:, 0].detach().where(self._per_token(awaits, rows, outputs.device), stored)
+
+    def _per_token(self, by_row: Sequence[bool], rows: Sequence[int], device: torch.device) -> Tensor:
+        return torch.as_tensor(np.repeat(by_row, self._lengths(rows)), device=device)
 
     def _dual_clipped_losses(self, inputs: LossInputs) -> Tensor:
         losses = self._checked_losses(inputs)
@@ -166,7 +178,7 @@ class PolicyObjective:
         lengths = self._lengths(rows)
         device = outputs.device
         own_outputs = outputs.split(lengths)
-        old_logprobs = to_tensor([response.old_logprobs for response in responses], device).split(lengths)
+        old_logprobs = self._old_logprobs(outputs, rows).split(lengths)
         advantages = to_tensor([response.advantages for response in responses], device).split(lengths)
         ref_logprobs = self._ref_logprobs(rows, device)
         own_ref_logprobs = [None] * len(rows) if ref_logprobs is None else ref_logprobs.split(lengths)

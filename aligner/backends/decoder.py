@@ -31,8 +31,8 @@ class GenerationModel(Protocol):
     def decoder(self, rows: int, length: int, max_rows: int | None) -> Decoder:
         """A decoder for `rows` sequences of up to `length` tokens. Without `max_rows`, memory limits the batch size."""
 
-    def sample_on_first_rank(self, sample: Callable[[], T]) -> T:
-        """Call `sample` on this replica's first rank, which alone has logits, and send the result to the others."""
+    def sample_on_first_rank(self, sample: Callable[[], Tensor], rows: int) -> Tensor:
+        """Call `sample` on this replica's first rank, which alone has logits. All get its float64 result, [2, rows]."""
 
     def gather_results(self, part: dict[int, T]) -> dict[int, T]:
         """Merge this replica's results with those of all the other replicas."""

@@ -6,7 +6,6 @@ A micro-batch is given as a list of row indices.
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from aligner.backends.interfaces import Row
 
@@ -97,11 +96,3 @@ def _group_pairs(pairs: list[int], widths: Sequence[int], max_tokens: int, max_p
             width = widths[pair]
         current.extend([2 * pair, 2 * pair + 1])
     return micro_batches
-
-
-def outputs_by_row(outputs: Tensor, rows: Sequence[Row], members: Sequence[int]) -> dict[int, np.ndarray]:
-    """Split the outputs [N, C] of the micro-batch `members` by row index."""
-    if not members:  # the micro-batch ran on a filler row
-        return {}
-    parts = outputs.detach().cpu().split([rows[i].num_outputs for i in members])
-    return {i: part.numpy() for i, part in zip(members, parts, strict=True)}

@@ -16,7 +16,7 @@ from aligner.backends.hf.model_runner import ModelRunner
 from aligner.backends.hf.training import ModelTrainer
 from aligner.backends.hf.weights import ModelWeights
 from aligner.backends.interfaces import Loss, Row, StepResult
-from aligner.backends.micro_batches import outputs_by_row
+from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.named_tensors import weights_digest
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World
@@ -42,12 +42,12 @@ class HFBackend:
     # ScoringBackend
 
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        outputs: dict[int, np.ndarray] = {}
+        own_outputs = DeviceOutputs(rows)
         with torch.no_grad(), self._runner.compute.autocast():
             for members in self._runner.micro_batches(rows, self._spec.micro_batch_rows):
-                outputs |= outputs_by_row(self._runner.forward(rows, members), rows, members)
+                own_outputs.add(self._runner.forward(rows, members), members)
                 self._forward_count += 1
-        outputs = self._world.all_gather_dicts(outputs)
+        outputs = self._world.all_gather_dicts(own_outputs.read())
         return [outputs[i] for i in range(len(rows))]
 
     def score_without_adapters(self, rows: Sequence[Row]) -> list[np.ndarray]:

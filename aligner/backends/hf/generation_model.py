@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from aligner.backends.decoder import Decoder
@@ -46,7 +47,7 @@ class HFGenerationModel:
             return PaddedDecoder(self._model, slots, length)
         return UncachedDecoder(self._model, slots)
 
-    def sample_on_first_rank(self, sample: Callable[[], T]) -> T:
+    def sample_on_first_rank(self, sample: Callable[[], Tensor], rows: int) -> Tensor:
         return sample()
 
     def gather_results(self, part: dict[int, T]) -> dict[int, T]:

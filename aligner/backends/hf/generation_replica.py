@@ -15,7 +15,7 @@ from aligner.backends.hf.generation_model import HFGenerationModel
 from aligner.backends.hf.model_classes import config_for, model_class
 from aligner.backends.hf.packing import packed_attention
 from aligner.backends.spec import ModelSpec
-from aligner.distributed.world import World, broadcast
+from aligner.distributed.world import World
 from aligner.models.architectures import head_size
 from aligner.models.model_files import ModelFiles
 
@@ -60,9 +60,12 @@ class GenerationReplica(HFGenerationModel):
         finally:
             _release_weights(self._model)
 
-    def sample_on_first_rank(self, sample: Callable[[], T]) -> T:
-        result = sample() if self._tp_rank == 0 else None
-        return broadcast(result, self._tp_group, 0)
+    def sample_on_first_rank(self, sample: Callable[[], Tensor], rows: int) -> Tensor:
+        device = self._world.compute.device
+        samples = sample() if self._tp_rank == 0 else torch.empty(2, rows, dtype=torch.float64, device=device)
+        if self._tp_size > 1:
+            dist.broadcast(samples, group=self._tp_group, group_src=0)
+        return samples
 
     def gather_results(self, part: dict[int, T]) -> dict[int, T]:
         return self._world.all_gather_dicts(part if self._tp_rank == 0 else {})

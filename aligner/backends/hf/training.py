@@ -12,7 +12,7 @@ from torch import Tensor
 from aligner.backends.hf.model_runner import ModelRunner
 from aligner.backends.hf.optimizer import NamedOptimizer, local_shard
 from aligner.backends.interfaces import Loss, Row, StepResult, check_finite
-from aligner.backends.micro_batches import outputs_by_row
+from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.named_tensors import host_copy
 from aligner.backends.spec import TrainingSpec
 from aligner.distributed.world import World
@@ -42,17 +42,21 @@ class ModelTrainer:
         members = self._micro_batches(rows)[0]
         outputs = self._forward(rows, members)
         self._precomputed = _PrecomputedForward([rows[i] for i in members], outputs)
-        return outputs_by_row(outputs, rows, members)
+        own_outputs = DeviceOutputs(rows)
+        own_outputs.add(outputs, members)
+        return own_outputs.read()
 
     def drop_precomputed_forward(self) -> None:
         self._precomputed = None
 
     def step(self, rows: Sequence[Row], loss: Loss, lr_factor: float) -> StepResult:
         try:
-            own_loss, outputs = self._accumulate_gradients(rows, loss)
+            own_loss, own_outputs = self._accumulate_gradients(rows, loss)
             gradients = self.optimizer.local_gradients()
-            grad_norm = self._global_norm(gradients)
-            total_loss = self._runner.sum_over_ranks(own_loss).item()
+            own_squared_norm = torch.nn.utils.get_total_norm(gradients).double().square().to(own_loss.device)
+            totals = self._runner.sum_over_ranks(own_squared_norm), self._runner.sum_over_ranks(own_loss)
+            outputs, (squared_norm, total_loss) = own_outputs.read_with(*totals)
+            grad_norm = math.sqrt(squared_norm)
             check_finite(total_loss, grad_norm)
             max_norm = self._training.gradient_clip
             if max_norm and grad_norm > max_norm:
@@ -85,10 +89,10 @@ class ModelTrainer:
         stored = open_tensors(folder.glob("optimizer*.safetensors")) if folder else {}
         self.optimizer.load(stored, self._runner.shard)
 
-    def _accumulate_gradients(self, rows: Sequence[Row], loss: Loss) -> tuple[Tensor, dict[int, np.ndarray]]:
+    def _accumulate_gradients(self, rows: Sequence[Row], loss: Loss) -> tuple[Tensor, DeviceOutputs]:
         """Returns this rank's share of the loss, and the outputs of its rows."""
         own_loss = torch.zeros((), dtype=torch.float64, device=self._runner.compute.device)
-        own_outputs: dict[int, np.ndarray] = {}
+        own_outputs = DeviceOutputs(rows)
         for members in self._micro_batches(rows):
             outputs = self._forward(rows, members)
             with torch.enable_grad():
@@ -96,7 +100,7 @@ class ModelTrainer:
                 micro_batch_loss = loss(outputs, members) if members else 0 * outputs.sum()
                 (micro_batch_loss * self._world.size).backward()  # FSDP takes the mean over ranks, not the sum
             own_loss += micro_batch_loss.detach()
-            own_outputs |= outputs_by_row(outputs, rows, members)
+            own_outputs.add(outputs, members)
         return own_loss, own_outputs
 
     def _micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
@@ -117,10 +121,6 @@ class ModelTrainer:
             # differently. Leaving the block restores this setting.
             torch.set_autocast_cache_enabled(False)
             return self._runner.forward(rows, members)
-
-    def _global_norm(self, local_gradients: list[Tensor]) -> float:
-        squared_norm = torch.nn.utils.get_total_norm(local_gradients).double().square()
-        return math.sqrt(self._runner.sum_over_ranks(squared_norm))
 
     def _local_tensors(self) -> dict[str, Tensor]:
         """This rank's shards of everything that a step changes. They are views, not copies."""

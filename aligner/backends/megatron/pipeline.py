@@ -12,12 +12,12 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
+from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.interfaces import Loss, Row
 from aligner.backends.megatron.model import MegatronModel
 from aligner.backends.megatron.outputs import PaddedMicroBatch
 from aligner.backends.micro_batches import (
     balance_over_ranks,
-    outputs_by_row,
     padded_micro_batches,
     paired_micro_batches,
 )
@@ -79,7 +79,8 @@ class PipelineRunner:
         self, rows: Sequence[Row], micro_batches: list[list[int]], module: nn.Module, loss: Loss | None
     ) -> PipelineResult:
         """Collective. Returns this replica's results on its last stage, and an empty result on the other stages."""
-        result = PipelineResult()
+        own_outputs = DeviceOutputs(rows)
+        own_loss = torch.zeros((), dtype=torch.float64, device=self.world.compute.device)
 
         def forward_step(
             queue: Iterator[list[int]], stage: nn.Module
@@ -94,8 +95,8 @@ class PipelineRunner:
         def loss_on_last_stage(batch: PaddedMicroBatch, members: list[int], hidden: Tensor) -> _LossReport:
             outputs = batch.outputs(self.model, hidden)
             loss_share = loss(outputs, members) if loss and members else 0 * outputs.sum()
-            result.outputs.update(outputs_by_row(outputs, rows, members))
-            result.loss += loss_share.item()
+            own_outputs.add(outputs, members)
+            own_loss.add_(loss_share.detach())
             # A count of 0 tokens keeps megatron-core from dividing: the loss is a share of the mean already.
             token_count = torch.zeros((), dtype=torch.int, device=loss_share.device)
             return loss_share, token_count, {}
@@ -112,7 +113,8 @@ class PipelineRunner:
             p2p_communicator=P2PCommunicator(self.groups.pp, self.model.config),
             pg_collection=self.groups,
         )
-        return result
+        outputs, (total_loss,) = own_outputs.read_with(own_loss)
+        return PipelineResult(outputs, total_loss)
 
     def _gather(self, local: PipelineResult) -> PipelineResult:
         """Collective. The last stages exchange their results, then send them to every stage, the middle ones too."""

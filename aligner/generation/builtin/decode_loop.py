@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aligner.backends.decoder import GenerationModel
 from aligner.config.actor import RolloutConfig
-from aligner.generation.builtin.sampling import Sampler
+from aligner.generation.builtin.sampling import Sampler, read_samples
 from aligner.generation.engine_api import Completion, GenerationRequest
 from aligner.generation.stopping import StopRule
 from aligner.models.model_files import ModelFiles
@@ -91,7 +91,8 @@ class DecodeLoop:
         uniforms = [row.random.random() for row in rows]
         may_end = [len(row.logprobs) >= self.rules.min_length for row in rows]
         seen = [row.tokens for row in rows]
-        tokens, logprobs = self.model.sample_on_first_rank(partial(self.rules.sampler, logits, uniforms, may_end, seen))
+        sample = partial(self.rules.sampler, logits, uniforms, may_end, seen)
+        tokens, logprobs = read_samples(self.model.sample_on_first_rank(sample, len(rows)))
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)

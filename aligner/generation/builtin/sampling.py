@@ -9,6 +9,8 @@ from torch import Tensor
 from aligner.config.actor import SamplingConfig
 from aligner.errors import NonFinite
 
+_FIXED_POINT_ONE = 2.0**52  # so every sum of probabilities is exact in float64
+
 
 class Sampler:
     def __init__(self, params: SamplingConfig, end_tokens: Sequence[int], vocabulary_size: int) -> None:
@@ -18,34 +20,32 @@ class Sampler:
 
     def __call__(
         self, logits: Tensor, uniforms: Sequence[float], may_end: Sequence[bool], seen: Sequence[Sequence[int]]
-    ) -> tuple[list[int], list[float]]:
-        """Each row's token, and its log-prob under softmax(logits / temperature).
+    ) -> Tensor:
+        """Each row's token, and its log-prob under softmax(logits / temperature): [2, rows] in float64, on the device.
 
         Each row brings its own random number in `uniforms`, so its token does not depend on the rest of the batch.
-        `seen` holds each row's tokens so far, with its prompt.
+        `seen` holds each row's tokens so far, with its prompt. Nothing here waits for the device.
         """
         params = self._params
         if params.temperature != 1:
             logits = logits / params.temperature
         log_normalizer = logits.logsumexp(-1)
-        if not log_normalizer.isfinite().all():
-            raise NonFinite("The policy's logits are not finite. Lower model.optim.lr, or check its weights.")
         # Many LM heads have spare rows that belong to no token. No other model could read those ids.
         scores = logits[:, : self._vocabulary_size].clone()
         self._penalize_repetition(scores, seen)
         self._forbid_early_end(scores, may_end)
         tokens = scores.argmax(-1) if params.use_greedy else _draw(self._top_k_top_p(scores), uniforms)
         logprobs = logits.gather(1, tokens[:, None])[:, 0] - log_normalizer
-        return tokens.tolist(), logprobs.tolist()
+        return torch.stack([tokens.double(), logprobs.where(log_normalizer.isfinite(), torch.nan).double()])
 
     def _penalize_repetition(self, scores: Tensor, seen: Sequence[Sequence[int]]) -> None:
         penalty = self._params.repetition_penalty
         if penalty == 1:
             return
-        for row_scores, tokens in zip(scores, seen, strict=True):
-            seen_ids = torch.as_tensor(np.unique(tokens), device=row_scores.device)
-            seen_scores = row_scores[seen_ids]
-            row_scores[seen_ids] = torch.where(seen_scores > 0, seen_scores / penalty, seen_scores * penalty)
+        by_row = [np.unique(tokens) + row * scores.shape[1] for row, tokens in enumerate(seen)]
+        seen_indices = torch.as_tensor(np.concatenate(by_row), device=scores.device)
+        seen_scores = scores.view(-1)[seen_indices]
+        scores.view(-1)[seen_indices] = torch.where(seen_scores > 0, seen_scores / penalty, seen_scores * penalty)
 
     def _forbid_early_end(self, scores: Tensor, may_end: Sequence[bool]) -> None:
         if self._end_tokens and not all(may_end):
@@ -62,14 +62,34 @@ class Sampler:
         probabilities = scores.softmax(-1)
         if 0 < top_p < 1:
             ranked = probabilities.sort(descending=True).values
-            last_kept = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+            last_kept = (_cumsum(ranked, ranked.dtype) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
             probabilities.masked_fill_(probabilities < ranked.gather(1, last_kept), 0)
         return probabilities
+
+
+def read_samples(samples: Tensor) -> tuple[list[int], list[float]]:
+    """The tokens and log-probs that a `Sampler` gave. This is a decode step's only read from the device."""
+    tokens, logprobs = samples.cpu().numpy()
+    if np.isnan(logprobs).any():
+        raise NonFinite("The policy's logits are not finite. Lower model.optim.lr, or check its weights.")
+    return tokens.astype(np.int64).tolist(), logprobs.tolist()
 
 
 def _draw(probabilities: Tensor, uniforms: Sequence[float]) -> Tensor:
     """Inverse transform sampling. torch.multinomial cannot take a separate source of randomness for each row."""
     # The sum is in float64, or the long tail's tiny probabilities would vanish in it.
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    cumulative = _cumsum(probabilities, torch.float64)
     thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
+    tokens = torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
+    return tokens.clamp(max=probabilities.shape[1] - 1)  # only NaNs lead past the end, and `read_samples` reports them
+
+
+def _cumsum(probabilities: Tensor, dtype: torch.dtype) -> Tensor:
+    if probabilities.device.type == "cpu":
+        return probabilities.cumsum(-1, dtype=dtype)
+    return fixed_point_cumsum(probabilities).to(dtype)
+
+
+def fixed_point_cumsum(probabilities: Tensor) -> Tensor:
+    """In float64. CUDA's running sum is deterministic only for integers."""
+    return (probabilities * _FIXED_POINT_ONE).long().cumsum(-1).double() / _FIXED_POINT_ONE

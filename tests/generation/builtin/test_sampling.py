@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from aligner.errors import NonFinite
+from aligner.generation.builtin.sampling import fixed_point_cumsum, read_samples
 from tests.support import backends
 
 
@@ -19,11 +20,18 @@ def test_tokens_are_drawn_with_their_probabilities(models, settings, expected):
     sampler = backends.rules(models.policy, f"sampling_params={{{settings}}}").sampler
     logits = torch.tensor([[0.1, 0.4, 0.2, 0.3] + [0] * 12 + [5.0]] * 1000).log()  # the last id has no token
     uniforms = np.linspace(0, 1, 1000, endpoint=False)
-    tokens, _ = sampler(logits, uniforms, may_end=[True] * 1000, seen=[[]] * 1000)
+    tokens, _ = read_samples(sampler(logits, uniforms, may_end=[True] * 1000, seen=[[]] * 1000))
     np.testing.assert_allclose(np.bincount(tokens) / 1000, expected, atol=2e-3)
 
 
-def test_non_finite_logits_stop_the_run(models):
+@pytest.mark.parametrize("logits", [[torch.nan] * 16, [0] * 15 + [torch.inf], [0] * 16 + [torch.inf], [-torch.inf] * 16])
+def test_non_finite_logits_stop_the_run(models, logits):
     sampler = backends.rules(models.policy).sampler
     with pytest.raises(NonFinite):
-        sampler(torch.full((1, 16), torch.nan), uniforms=[0.5], may_end=[True], seen=[[]])
+        read_samples(sampler(torch.tensor([logits]), uniforms=[0.5], may_end=[True], seen=[[]]))
+
+
+def test_the_running_sum_of_gpus_equals_that_of_cpus_and_keeps_the_long_tail():
+    probabilities = (4 * torch.randn(4, 150_000, generator=torch.Generator().manual_seed(0))).softmax(-1)
+    expected = probabilities.cumsum(-1, dtype=torch.float64)
+    torch.testing.assert_close(fixed_point_cumsum(probabilities), expected, atol=1e-10, rtol=0)
