@@ -16,6 +16,7 @@ def reference_spec(config: ActorConfig, files: ModelFiles) -> ModelSpec:
         micro_batch_tokens=config.model.max_tokens_per_pass,
         micro_batch_rows=config.model.ppo.forward_micro_batch_size,
         temperature=config.model.ppo.sampling_params.temperature,
+        rounds_as_in_training=config.model.ppo.reference.restore_from_path is None,
     )
 
 

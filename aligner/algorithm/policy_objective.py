@@ -117,7 +117,8 @@ class PolicyObjective:
             stored = to_tensor([response.old_logprobs for response in responses], outputs.device)
             ratios = ratios * (self._old_logprobs(outputs, rows) - stored).exp()
         cap = self.config.importance_weight_cap
-        is_corrected = self._per_token([r.sampler_logprobs is not None or r.awaits_old_logprobs for r in responses], rows, outputs.device)
+        has_other_sampler = [r.sampler_logprobs is not None or r.awaits_old_logprobs for r in responses]
+        is_corrected = self._per_token(has_other_sampler, rows, outputs.device)
         capped = ratios.masked_fill(ratios > cap, 0 if self.config.importance_correction == "mask" else cap)
         return capped.where(is_corrected, ratios)
 

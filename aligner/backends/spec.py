@@ -30,3 +30,4 @@ class ModelSpec:
     temperature: float = 1.0  # a policy's logits are divided by this
     entropy_gradient: bool = False  # whether the loss needs the gradient of a policy's entropy
     training: TrainingSpec | None = None  # None for a frozen model
+    rounds_as_in_training: bool = False  # a frozen model must give exactly the outputs of a copy that trains

@@ -65,11 +65,16 @@ class ModelOnRank:
             return self.parameters.total / self.layout.ranks
         # Pipeline stages share out the layers. The first also has the embedding, and the last has the LM head.
         embedding = self.dimensions.vocab_size * self.dimensions.width
-        has_untied_head = self._files.purpose == "policy" and not self._files.config.tie_word_embeddings
-        embedding_and_head = 2 * embedding if has_untied_head else embedding
-        in_layers = (self.parameters.total - embedding_and_head) / self.layout.pipeline
-        outside_layers = embedding_and_head if self.layout.pipeline == 1 else embedding
+        in_layers = (self.parameters.total - self.embedding_and_head) / self.layout.pipeline
+        outside_layers = self.embedding_and_head if self.layout.pipeline == 1 else embedding
         return (in_layers + outside_layers) / self.layout.tensor
+
+    @property
+    def embedding_and_head(self) -> int:
+        """How many parameters the two have."""
+        is_tied = getattr(self._files.config, "tie_word_embeddings", False)
+        copies = 2 if self._files.purpose == "policy" and not is_tied else 1
+        return copies * self.dimensions.vocab_size * self.dimensions.width
 
     @property
     def local_weight_bytes(self) -> float:
@@ -127,6 +132,10 @@ class TrainingMemory:
         if isinstance(self._config, ActorConfig):
             reference = self._config.model.ppo.reference
             has_copy = reference.enabled and reference.restore_from_path is None and not self._config.model.peft.lora
+            if has_copy and self._model.layout.ranks == 1 and not self._model.on_megatron:
+                # It then keeps these in float32, as the policy does.
+                extra_bytes = (FLOAT32_BYTES - self._model.dtype_bytes) * self._model.embedding_and_head
+                return self._model.local_weight_bytes + extra_bytes
         else:
             has_copy = self._config.trainer.ppo.combine_rm_and_critic_server
         return self._model.local_weight_bytes if has_copy else 0

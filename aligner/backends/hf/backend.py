@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from aligner.backends.decoder import GenerationModel
+from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.hf.generation_model import HFGenerationModel
 from aligner.backends.hf.loading import unmerged_weights
 from aligner.backends.hf.model_runner import ModelRunner
 from aligner.backends.hf.training import ModelTrainer
 from aligner.backends.hf.weights import ModelWeights
 from aligner.backends.interfaces import Loss, Row, StepResult
-from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.named_tensors import weights_digest
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World

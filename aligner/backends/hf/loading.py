@@ -14,6 +14,9 @@ from aligner.errors import UserError, first_line
 from aligner.models.model_files import ModelFiles
 from aligner.models.peft_folder import ADAPTER_CONFIG
 
+# transformers expands these weights on a CPU, and keeps them quantized on a recent GPU, where they could not train.
+_DEQUANTIZED_METHODS = ("fp8", "mxfp4")
+
 
 def load_model(
     files: ModelFiles, dtype: torch.dtype, attention: str | None, source: str | None = None
@@ -66,6 +69,9 @@ def _from_pretrained(
     config = config_for(built_class, files.config if source else files.base_config or files.config)
     if files.purpose != "policy":
         config.num_labels = files.num_attributes
+    quantization = getattr(config, "quantization_config", None)
+    if isinstance(quantization, dict) and quantization.get("quant_method") in _DEQUANTIZED_METHODS:
+        quantization["dequantize"] = True
     try:
         with _without_adapter(source or files.source) as weights:
             model, loading_info = built_class.from_pretrained(

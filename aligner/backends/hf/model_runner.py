@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from aligner.backends.hf.activation_checkpointing import checkpoint_layers
 from aligner.backends.hf.cpu import kernels, lean_layers, matmul
@@ -30,8 +32,12 @@ class ModelRunner:
 
         training = spec.training
         trains_all_weights = training is not None and training.lora is None
-        dtype = torch.float32 if trains_all_weights else self.compute.dtype
+        # FSDP gathers every weight in the compute dtype. On one rank, a model that trains rounds only under autocast.
+        rounds_under_autocast = training is None and spec.rounds_as_in_training and world.size == 1
+        dtype = torch.float32 if trains_all_weights or rounds_under_autocast else self.compute.dtype
         self.model = load_model(spec.files, dtype, attention)
+        if rounds_under_autocast:
+            _round_linear_weights(self.model, self.compute.dtype)
         self.model.requires_grad_(trains_all_weights)
         self.adapters: Adapters | None = None
         if training and training.lora:
@@ -94,3 +100,15 @@ class ModelRunner:
 
     def _run(self, rows: Sequence[Row]) -> Tensor:
         return self._forward_pass(rows)
+
+
+def _round_linear_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Autocast would round these at every use, so this halves their memory and changes no output.
+
+    Only the plain linear layers of attention and MLPs qualify. Others, such as routers, may be used in float32.
+    """
+    for name, module in model.named_modules():
+        parent = type(model.get_submodule(name.rpartition(".")[0])).__name__
+        is_in_block = parent.endswith(("Attention", "MLP"))
+        if type(module) in (nn.Linear, Conv1D) and is_in_block:
+            module.to(dtype)

@@ -42,6 +42,25 @@ class _RunningRows:
         return output.flatten(1, 2)[None]
 
 
+class _JoiningRows:
+    """The prompts that join during one step. They take the slots from `first_slot` on."""
+
+    def __init__(self, pack: PackedRows, first_slot: int, device: torch.device) -> None:
+        self._pack = pack
+        lengths = [len(indices) for indices in pack.indices]
+        slots = np.repeat(first_slot + np.arange(len(lengths)), lengths)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        places = torch.as_tensor(np.stack([slots, positions, np.concatenate(pack.indices)]), device=device)
+        self._slots, self._positions, self._in_pack = places
+
+    def attend(self, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Store the prompts' keys and values, and attend within each prompt."""
+        keys, values = cache
+        keys[self._slots, :, self._positions] = key[0].transpose(0, 1)[self._in_pack]
+        values[self._slots, :, self._positions] = value[0].transpose(0, 1)[self._in_pack]
+        return self._pack.attend(0, query, key, value, scale)
+
+
 class PackedDecoder:
     """A preallocated cache with a slot for each row.
 
@@ -74,13 +93,14 @@ class PackedDecoder:
         input_ids = np.array(tokens, np.int64)
         positions = self._lengths
         last_indices = np.arange(running.count)  # where each row's last token is in `input_ids`
-        pack = None
+        joining = None
         if prompts:
             pack = PackedRows(prompts, device)
+            joining = _JoiningRows(pack, running.count, device)
             input_ids = np.append(input_ids, pack.tokens)
             positions = np.append(positions, pack.positions)
             last_indices = np.append(last_indices, [running.count + indices[-1] for indices in pack.indices])
-        hidden = packed_forward(self._model, input_ids, positions, partial(self._attend, running, pack))
+        hidden = packed_forward(self._model, input_ids, positions, partial(self._attend, running, joining))
         self._lengths = np.array([*(self._lengths + 1), *map(len, prompts)], np.int64)
         lm_head = self._model.get_output_embeddings()
         return lm_head(hidden[torch.as_tensor(last_indices, device=device)]).float()
@@ -97,7 +117,7 @@ class PackedDecoder:
     def _attend(
         self,
         running: _RunningRows,
-        prompts: PackedRows | None,
+        joining: _JoiningRows | None,
         layer: int,
         query: Tensor,
         key: Tensor,
@@ -110,18 +130,7 @@ class PackedDecoder:
         outputs = []
         if running.count:
             outputs.append(running.attend(cache, query, key, value, scale))
-        if prompts:
-            prompt_keys = prompts.per_row(key[:, :, running.count :])
-            prompt_values = prompts.per_row(value[:, :, running.count :])
-            _store_prompts(cache, prompt_keys, prompt_values, first_slot=running.count)
-            outputs.append(prompts.attend_rows(query[:, :, running.count :], prompt_keys, prompt_values, scale))
+        if joining:
+            start = running.count
+            outputs.append(joining.attend(cache, query[:, :, start:], key[:, :, start:], value[:, :, start:], scale))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
-
-
-def _store_prompts(cache: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], first_slot: int) -> None:
-    """Copy each prompt's keys and values, [1, kv heads, prompt length, D], to the start of its slot."""
-    cached_keys, cached_values = cache
-    for slot, (key, value) in enumerate(zip(keys, values, strict=True), start=first_slot):
-        length = key.shape[2]
-        cached_keys[slot, :, :length] = key[0]
-        cached_values[slot, :, :length] = value[0]

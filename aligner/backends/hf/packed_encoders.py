@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from aligner.backends.hf.row_attention import RowAttention
 from aligner.backends.interfaces import Row
 
 
@@ -15,16 +15,10 @@ def packed_classify(model: PreTrainedModel, rows: Sequence[Row]) -> Tensor:
     """The classifier's logits, [B, labels]."""
     lengths = [len(row.tokens) for row in rows]
     row_starts = torch.as_tensor(np.cumsum([0, *lengths[:-1]]), device=model.device)
+    attention = RowAttention(lengths, lengths, causal=False, device=model.device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        queries = query.split(lengths, dim=2)
-        keys = key.split(lengths, dim=2)
-        values = value.split(lengths, dim=2)
-        outputs = [
-            scaled_dot_product_attention(row_query, row_key, row_value, scale=scale).transpose(1, 2)
-            for row_query, row_key, row_value in zip(queries, keys, values, strict=True)
-        ]
-        return torch.cat(outputs, dim=1)
+        return attention(query, key, value, scale)
 
     def keep_first_tokens(last_layer: nn.Module, inputs: tuple[Tensor, ...], hidden: Tensor) -> Tensor:
         """From [1, T, H] to [B, 1, H], which the classifier takes for a batch of B rows with one token each."""

@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from aligner.backends.hf.row_attention import RowAttention
 from aligner.backends.micro_batches import shared_prefix
 from aligner.models.architectures import architecture_of
 from aligner.models.length_effects import rope_switches
@@ -82,39 +81,20 @@ class PackedRows:
         with_prefixes = list(zip(rows, prefix_lengths, strict=True))
         self.tokens = np.concatenate([row[prefix:] for row, prefix in with_prefixes])
         self.positions = np.concatenate([np.arange(prefix, len(row)) for row, prefix in with_prefixes])
-        self._key_lengths = [len(row) for row in rows]
-        self._query_lengths = [len(row) - prefix for row, prefix in with_prefixes]
-        self._all_indices: Tensor | None = None
+        # A row that lies wholly inside the previous one has no tokens of its own, and so no queries.
+        own_lengths = [len(row) - prefix for row, prefix in with_prefixes]
+        attending = [indices for indices, length in zip(self.indices, own_lengths, strict=True) if length]
+        query_lengths = [length for length in own_lengths if length]
+        self._attention = RowAttention(query_lengths, [len(row) for row in attending], causal=True, device=device)
+        self._key_indices: Tensor | None = None
         if any(prefix_lengths):
-            self._all_indices = torch.as_tensor(np.concatenate(self.indices), device=device)
-
-    def per_row(self, states: Tensor) -> Sequence[Tensor]:
-        """Split keys or values [1, heads, T, D] into one tensor for each row, its shared prefix included."""
-        if self._all_indices is not None:
-            states = states.transpose(1, 2).index_select(1, self._all_indices).transpose(1, 2)
-        return states.split(self._key_lengths, dim=2)
+            self._key_indices = torch.as_tensor(np.concatenate(attending), device=device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        return self.attend_rows(query, self.per_row(key), self.per_row(value), scale)
+        return self._attention(query, self._with_prefixes(key), self._with_prefixes(value), scale)
 
-    def attend_rows(
-        self, query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], scale: float | None
-    ) -> Tensor:
-        """The same as `attend`, for keys and values that `per_row` has already split."""
-        queries = query.split(self._query_lengths, dim=2)
-        outputs = []
-        for row_query, row_key, row_value in zip(queries, keys, values, strict=True):
-            if row_query.shape[2]:  # a row that lies wholly inside the previous one has no queries
-                outputs.append(_causal_attention(row_query, row_key, row_value, scale).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
-
-
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Attention within one row. If there are fewer queries than keys, they belong to the row's last positions."""
-    query_length = query.shape[2]
-    key_length = key.shape[2]
-    mask = None if query_length == key_length else causal_lower_right(query_length, key_length)
-    shares_key_heads = query.shape[1] != key.shape[1]
-    return scaled_dot_product_attention(
-        query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=shares_key_heads
-    )
+    def _with_prefixes(self, states: Tensor) -> Tensor:
+        """Keys or values [1, heads, T, D], with a copy of each shared prefix in front of its row."""
+        if self._key_indices is None:
+            return states
+        return states.transpose(1, 2).index_select(1, self._key_indices).transpose(1, 2)

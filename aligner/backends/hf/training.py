@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.hf.model_runner import ModelRunner
 from aligner.backends.hf.optimizer import NamedOptimizer, local_shard
 from aligner.backends.interfaces import Loss, Row, StepResult, check_finite
-from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.named_tensors import host_copy
 from aligner.backends.spec import TrainingSpec
 from aligner.distributed.world import World

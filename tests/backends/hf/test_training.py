@@ -63,12 +63,21 @@ def test_bf16_keeps_float32_weights_only_for_what_trains(models):
     frozen = backends.policy(models.policy, compute=bf16, frozen=True)
     exact = np.concatenate(backends.policy(models.policy).score(ROWS))[:, 0]
     for backend, dtype in ((trained, torch.float32), (frozen, torch.bfloat16)):
-        assert {weight.dtype for _, weight in backend.named_weights()} == {dtype}
+        assert {weight.dtype for name, weight in backend.named_weights() if "_proj" in name} == {dtype}
         assert 1e-5 < np.abs(np.concatenate(backend.score(ROWS))[:, 0] - exact).max() < 0.1
     before = trained.digest()
     trained.train_step(ROWS, raise_logprobs, 1.0)
     assert trained.digest() != before
     assert len(backends.generate(trained, backends.rules(models.policy), [[1, 3], [1, 4, 5]])) == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "opt", "bloom", "glm4_moe", "mamba"])
+def test_in_bf16_the_reference_gives_exactly_the_initial_policys_logprobs(tmp_path, kind):
+    """Rules out a KL at step 1, which as an absolute value would penalize length."""
+    bf16 = ComputeDevice(torch.device("cpu"), torch.bfloat16)
+    folder = tiny.save_model(tmp_path, kind, vocab_size=17)
+    policy, reference = (backends.policy(folder, compute=bf16, frozen=frozen).score(ROWS) for frozen in (False, True))
+    np.testing.assert_array_equal(np.concatenate(policy)[:, 0], np.concatenate(reference)[:, 0])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "cohere"])  # transformers has no classifier for the second

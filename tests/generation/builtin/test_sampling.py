@@ -24,7 +24,9 @@ def test_tokens_are_drawn_with_their_probabilities(models, settings, expected):
     np.testing.assert_allclose(np.bincount(tokens) / 1000, expected, atol=2e-3)
 
 
-@pytest.mark.parametrize("logits", [[torch.nan] * 16, [0] * 15 + [torch.inf], [0] * 16 + [torch.inf], [-torch.inf] * 16])
+@pytest.mark.parametrize(
+    "logits", [[torch.nan] * 16, [0] * 15 + [torch.inf], [0] * 16 + [torch.inf], [-torch.inf] * 16]
+)
 def test_non_finite_logits_stop_the_run(models, logits):
     sampler = backends.rules(models.policy).sampler
     with pytest.raises(NonFinite):
