@@ -102,6 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("target", metavar="DIR", type=Path)
     convert.add_argument("--tokenizer", metavar="NAME", help="a folder, a Hub name or a SentencePiece .model file")
     convert.set_defaults(action=_convert)
+
+    selftest = commands.add_parser("selftest", help="check on tiny models that this machine gives the right numbers")
+    selftest.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
+    selftest.add_argument("--vllm", metavar="PROGRAM", help="default: the `vllm` on the PATH, if there is one")
+    selftest.add_argument("--folder", type=Path, metavar="DIR", help="a new folder to work in, which is then kept")
+    selftest.add_argument("--resolved", type=Path, help=argparse.SUPPRESS)  # for the ranks that it starts
+    selftest.set_defaults(action=_selftest)
     return parser
 
 
@@ -239,6 +246,16 @@ def _convert(arguments: argparse.Namespace) -> None:
 
     kind = convert(arguments.archive, arguments.target, arguments.tokenizer)
     print(f"Wrote a {kind} to {printable(str(arguments.target))}")
+
+
+def _selftest(arguments: argparse.Namespace) -> int:
+    if arguments.resolved:
+        from aligner.selftest.rank_program import run_ranks
+
+        run_ranks(arguments.resolved)
+    from aligner.selftest.main import selftest
+
+    return selftest(arguments.json, arguments.vllm, arguments.folder)
 
 
 def _prepare_for_torch() -> None:

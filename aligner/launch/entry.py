@@ -61,7 +61,7 @@ def run_role(
     role: Role, config: ProgramConfig, on_rank_0: Callable[[Role, ProgramConfig], None] = run_rank_0
 ) -> NoReturn:
     """Every process of a role starts here, whichever rank it is."""
-    _prepare_process(role)
+    prepare_process(role)
     try:
         start_heartbeat(config.trainer.stall_seconds)
         if received_handover() is None:  # otherwise its parent watches it
@@ -78,7 +78,7 @@ def run_role(
     end_process(None)
 
 
-def _prepare_process(role: Role) -> None:
+def prepare_process(role: Role) -> None:
     handover = received_handover()
     if handover and os.getppid() != handover.parent_pid:  # it died before it could take this process with it
         os._exit(1)

@@ -14,7 +14,7 @@ OLDEST_VERSION = (0, 32)  # the oldest that was tested
 _VERSION_SECONDS = 300  # it imports all of vLLM
 
 
-def check_program_version(program: Sequence[str], may_fail: bool = False) -> None:
+def check_program_version(program: Sequence[str], may_fail: bool = False) -> str | None:
     """Takes seconds. With `may_fail`, as on a node with no GPU, a program that gives no version is only warned of."""
     subject = f"command={shlex.join(program)}"
     try:
@@ -33,11 +33,12 @@ def check_program_version(program: Sequence[str], may_fail: bool = False) -> Non
         last_words = first_line(error)
     if versions:
         check_version(versions[-1], subject)
-        return
+        return versions[-1]
     problem = f"{subject} gave no version of vLLM for --version ({last_words})."
     if not may_fail:
         raise UserError(f"{problem} {VLLM_REMEDY}")
     log.warning("%s It must work on the generator's nodes.", problem)
+    return None
 
 
 def check_version(version: str, subject: str) -> None:

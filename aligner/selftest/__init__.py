@@ -1,0 +1,1 @@
+"""`aligner selftest`: checks on tiny models that this machine's devices give the right numbers."""
