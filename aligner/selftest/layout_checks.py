@@ -107,8 +107,8 @@ class LayoutChecks:
             unbroken.save_weights(Path(folder, "model"))
             unbroken.save_optimizer(Path(folder, "resume"))
             loaded.load(Path(folder, "model"), Path(folder, "resume"))
+            self._step(loaded)  # once this returns, every rank has read the files
         self._step(unbroken)
-        self._step(loaded)
         ours = loaded.on_every_rank(_weights)
         theirs = unbroken.on_every_rank(_weights)
         return _largest_gap([ours[name].numpy() for name in theirs], [weight.numpy() for weight in theirs.values()])

@@ -39,9 +39,11 @@ def selftest(json_file: Path | None, vllm: str | None, folder: Path | None) -> i
         raise UserError(f"--vllm {vllm}: there is no such program. Give the `vllm` in its environment's bin/.")
     if program := None if placement else shutil.which(vllm or "vllm"):
         versions["vLLM"] = check_program_version([program], may_fail=True) or "unknown"
-    work = _work_folder(folder, shared=placement is not None)
+    if folder:
+        _create_folder(folder, shared=placement is not None)
     if json_file and (json_file.is_dir() or not json_file.absolute().parent.is_dir()):
         raise UserError(f"--json {json_file}: give a file in a folder that exists.")
+    work = folder.absolute() if folder else Path(tempfile.mkdtemp(prefix="aligner-selftest-"))
     print(", ".join(f"{name} {version}" for name, version in versions.items()), table.HEADER, sep="\n\n", flush=True)
     if placement:
         batches = iter([_check_ranks("gpu" if gpus else "cpu", placement.size, work)])
@@ -117,10 +119,8 @@ def _check_ranks(device: str, ranks: int, folder: Path, rank: int = 0) -> list[C
     return [*done, *(row.failed(failure) for row in rest[:1]), *rest[1:]]
 
 
-def _work_folder(folder: Path | None, shared: bool) -> Path:
+def _create_folder(folder: Path, shared: bool) -> None:
     """An earlier self-test's runs would be resumed, so the folder must be new. Other ranks may be in a shared one."""
-    if folder is None:
-        return Path(tempfile.mkdtemp(prefix="aligner-selftest-"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         is_used = results_file(folder).exists() if shared else any(folder.iterdir())
@@ -128,4 +128,3 @@ def _work_folder(folder: Path | None, shared: bool) -> Path:
         raise cannot_write(folder, error) from None
     if is_used:
         raise UserError(f"--folder {folder} is not empty. Give a new folder.")
-    return folder.absolute()
