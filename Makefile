@@ -40,7 +40,8 @@ test-vllm: install
 	VLLM='$(VLLM)' $(BIN)/pytest $(WORKERS) -m vllm
 
 test-gpu: install
-	TEST_ON_GPU=1 $(BIN)/pytest tests/backends/test_layouts.py tests/backends/hf/test_optimizer_offload.py tests/launch/test_layouts.py
+	TEST_ON_GPU=1 $(BIN)/pytest tests/backends/test_layouts.py tests/backends/hf/test_optimizer_offload.py tests/launch/test_layouts.py \
+		tests/selftest/test_main.py -m 'not vllm'
 
 # TRL needs numpy 2 and PyTriton numpy 1, so the peer has an environment of its own.
 .venv-trl/.installed: benchmarks/trl-requirements.txt

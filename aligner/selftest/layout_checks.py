@@ -34,6 +34,7 @@ _SGD = (f"model.optim={{name:sgd,lr:{LEARNING_RATE},weight_decay:0}}", "trainer.
 _COMMON = (
     f"model.ppo.sampling_params.temperature={TEMPERATURE}",
     f"model.ppo.ratio_eps={RATIO_EPS}",
+    "model.ppo.sampling_params.end_strings=[a,e,i,o,u]",  # so that responses end raggedly
     "model.micro_batch_size=4",
 )
 _NEW_TOKENS = 8

@@ -213,6 +213,15 @@ def test_a_trained_reward_model_stands_behind_a_token(slurm, models, tmp_path):
         RewardClient(address, retries=0).score(["e"])
 
 
+@pytest.mark.full
+def test_the_selftest_template_checks_every_layout_across_two_nodes(slurm, tmp_path):
+    job = Job(slurm, slurm("sbatch", "--parsable", TEMPLATES / "selftest.sbatch", cwd=tmp_path), tmp_path)
+    assert job.wait() == 0, job.output
+    checks = json.loads((tmp_path / f"aligner-selftest-{job.number}/all.json").read_text())["checks"]
+    assert len(checks) == 60 and all(check["status"] == "passed" for check in checks)
+    assert "killed run against unbroken" in job.output
+
+
 @pytest.mark.vllm
 def test_the_vllm_template_restarts_a_generator_that_is_killed(slurm, vllm_models, tmp_path):
     """The generator has two nodes, in place of the critic's one."""
