@@ -38,8 +38,10 @@ def a_lost_micro_batch(monkeypatch):
 
 
 def a_cache_that_is_not_compacted(monkeypatch):
-    keep_rows = packed_decoder.PackedDecoder.keep_rows
-    monkeypatch.setattr(packed_decoder.PackedDecoder, "keep_rows", lambda self, rows: keep_rows(self, range(len(rows))))
+    def keep_rows(self, rows):
+        self._lengths = self._lengths[list(rows)]
+
+    monkeypatch.setattr(packed_decoder.PackedDecoder, "keep_rows", keep_rows)
 
 
 def an_optimizer_that_is_not_loaded(monkeypatch):
