@@ -50,6 +50,7 @@ def test_kills_and_freezes_of_every_role_change_no_finished_step_and_lose_no_rol
         *(f"critic.{setting}" for setting in runs.critic_settings(vllm_models)),
         f"actor.trainer={{stall_seconds:8,ppo:{{advantage_estimator:gae,max_steps:{steps},save_interval:3}}}}",
         "actor.model.ppo.buffer.steps_ahead=1",
+        "actor.model.ppo.length_params.min_length=12",  # so that there are enough tokens for every fault
         "max_restarts=9",
     )
     faults = [

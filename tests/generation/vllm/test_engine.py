@@ -224,6 +224,7 @@ def test_ahead_works_with_a_critic_a_surplus_and_dynamic_sampling(vllm_models, g
         generator.setting,
         "trainer.ppo={advantage_estimator:gae,dynamic_sampling:true}",
         "model.ppo.buffer={steps_ahead:1,generate_samples:20}",
+        "model.optim.lr=1e-4",  # at a higher one, the policy may collapse and leave no group with a signal
     )
     with (
         Server("reward", tmp_path / "reward", "reward_function=tests.support.functions:has_g") as reward,
@@ -238,6 +239,7 @@ def test_ahead_works_with_a_critic_a_surplus_and_dynamic_sampling(vllm_models, g
 
 
 def test_fifty_transfers_leave_memory_and_disk_flat(train, generator, tmp_path):
+    """The CPU's kernels keep memory for each new shape. With one-token responses, the first epoch has every shape."""
     own = psutil.Process()
     history = []
 
@@ -248,9 +250,9 @@ def test_fifty_transfers_leave_memory_and_disk_flat(train, generator, tmp_path):
         versions = len(list(tmp_path.glob("pending/weights/*/*")))
         history.append((own.memory_info().rss, theirs, own.num_fds(), threading.active_count(), versions, len(files)))
 
-    small = "model.ppo={num_rollout_samples:4,length_params:{max_length:2},buffer:{steps_ahead:1}}"
-    train(small, "trainer.ppo={max_steps:56,val_check_interval:0,save_interval:0}", on_step=measure)
-    growth = np.median(history[-8:-1], axis=0) - np.median(history[5:12], axis=0)
+    small = "model.ppo={num_rollout_samples:4,length_params:{max_length:1},buffer:{steps_ahead:1}}"
+    train(small, "trainer.ppo={max_steps:70,val_check_interval:0,save_interval:0}", on_step=measure)
+    growth = np.median(history[-8:-1], axis=0) - np.median(history[13:20], axis=0)
     print(f"Growth over 50 transfers: the actor {growth[0] / 2**20:.1f} MiB, vLLM {growth[1] / 2**20:.1f} MiB")
     weights = (tmp_path / "model/model.safetensors").stat().st_size
     assert (growth[:2] < 25 * weights).all() and (growth[2:4] <= 4).all()
