@@ -234,7 +234,9 @@ def test_ahead_works_with_a_critic_a_surplus_and_dynamic_sampling(vllm_models, g
     dropped = [int(path.stem[5:]) for path in (tmp_path / "actor/dropped").iterdir()]
     ids = [row["id"] for step in range(1, 5) for row in runs.dump(tmp_path / "actor", step)]
     ids += [row["id"] for step in dropped for row in runs.dump(tmp_path / "actor", step, "dropped")]
-    assert dropped and sorted(ids) == list(range(len(ids))) and len(set(requests)) == len(requests)
+    assert dropped and len(set(ids)) == len(ids) and len(set(requests)) == len(requests)
+    # If step 4 took further rounds, their ids follow those of step 5, which was requested ahead and never trains.
+    assert max(ids) + 1 - len(ids) == (vllm.ROLLOUTS if rows[-1]["rollout/sampling_rounds"] > 1 else 0)
     assert all(row["critic/loss"] > 0 for row in rows[1:]) and vllm.largest_gap(tmp_path / "actor") < 1e-3
 
 
