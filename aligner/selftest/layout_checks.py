@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from aligner.actor.model_specs import policy_spec, reference_spec
+from aligner.actor.policy_rows import response_logprobs
 from aligner.algorithm.policy_losses import ppo
 from aligner.algorithm.policy_objective import PolicyObjective, PolicyTargets
 from aligner.backends.collective import CollectiveBackend
@@ -21,7 +23,7 @@ from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World
 from aligner.generation.builtin.decode_loop import DecodeRules
 from aligner.generation.builtin.engine import generate_on_this_rank
-from aligner.generation.engine_api import Completion, GenerationRequest
+from aligner.generation.engine_api import GenerationRequest
 from aligner.models.model_files import open_model
 from aligner.selftest import results
 from aligner.selftest.plain import LEARNING_RATE, RATIO_EPS, TEMPERATURE, PlainStep
@@ -91,7 +93,9 @@ class LayoutChecks:
         rules = DecodeRules.of(self._config.model.ppo, self._files, _NEW_TOKENS)
         prompts = [sample.tokens[: sample.prompt_length] for sample in self._plain.samples]
         requests = [GenerationRequest(prompt, (i,)) for i, prompt in enumerate(prompts)]
-        completions = policy.on_every_rank(_Generation(rules, requests))
+        # With few rows at a time, so that prompts join while other rows decode.
+        generate = partial(generate_on_this_rank, rules=rules, requests=requests, max_rows=3, threads=1)
+        completions = policy.on_every_rank(generate)
         rows = [
             _row(np.concatenate([prompt, completion.tokens]), len(prompt))
             for prompt, completion in zip(prompts, completions, strict=True)
@@ -115,16 +119,6 @@ class LayoutChecks:
         return _largest_gap([ours[name].numpy() for name in theirs], [weight.numpy() for weight in theirs.values()])
 
 
-@dataclass(frozen=True)
-class _Generation:
-    rules: DecodeRules
-    requests: Sequence[GenerationRequest]
-
-    def __call__(self, backend: RankBackend) -> list[Completion]:
-        """With few rows at a time, so that prompts join while other rows decode."""
-        return generate_on_this_rank(backend, self.rules, self.requests, max_rows=3, threads=1)
-
-
 def use_dtype(dtype: torch.dtype, world: World) -> None:
     world.compute = replace(world.compute, dtype=dtype)
 
@@ -134,7 +128,7 @@ def _row(tokens: np.ndarray, prompt_length: int) -> Row:
 
 
 def _logprobs(model: CollectiveBackend, rows: Sequence[Row]) -> list[np.ndarray]:
-    return [outputs[:, 0] for outputs in model.score(rows)]
+    return [response_logprobs(outputs) for outputs in model.score(rows)]
 
 
 def _weights(backend: RankBackend) -> Weights:
