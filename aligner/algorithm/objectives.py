@@ -13,11 +13,12 @@ from torch import Tensor
 
 from aligner.algorithm.losses import ranking_loss, regression_loss, value_loss
 from aligner.algorithm.readout import HeadReadout
+from aligner.to_device import to_device
 
 
 def to_tensor(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """The arrays end to end, in float32."""
-    return torch.as_tensor(np.concatenate(arrays), dtype=torch.float32, device=device)
+    return to_device(np.concatenate(arrays), device, torch.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class ValueLoss:
     masks: list[np.ndarray]
     clip: float
     readout: HeadReadout
+    global_tokens: int | None = None  # of the whole batch, if these rows are a part of it
 
     def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         old_values = to_tensor([self.old_values[i] for i in rows], outputs.device)
@@ -34,8 +36,16 @@ class ValueLoss:
         mask = to_tensor([self.masks[i] for i in rows], outputs.device)
         values = self.readout(outputs)[:, 0]
         losses = value_loss(values, old_values, returns, self.clip) * mask
-        global_tokens = sum(int(np.count_nonzero(row)) for row in self.masks)
-        return losses.sum() / global_tokens
+        return losses.sum() / self._tokens
+
+    def for_rows(self, rows: Sequence[int]) -> "ValueLoss":
+        columns = ([column[i] for i in rows] for column in (self.old_values, self.returns, self.masks))
+        old_values, returns, masks = columns
+        return ValueLoss(old_values, returns, masks, self.clip, self.readout, self._tokens)
+
+    @property
+    def _tokens(self) -> int:
+        return self.global_tokens or sum(int(np.count_nonzero(row)) for row in self.masks)
 
 
 @dataclass(frozen=True)
@@ -46,12 +56,22 @@ class RankingLoss:
         """A micro-batch holds whole pairs, each with the chosen text first."""
         return ranking_loss(chosen=outputs[0::2], rejected=outputs[1::2]).sum() / self.pairs
 
+    def for_rows(self, rows: Sequence[int]) -> "RankingLoss":
+        return self
+
 
 @dataclass(frozen=True, eq=False)
 class RegressionLoss:
     labels: np.ndarray  # [rows, attributes], NaN where one is missing
+    global_labels: int | None = None  # of the whole batch, if these rows are a part of it
 
     def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
-        losses = regression_loss(outputs, outputs.new_tensor(self.labels[list(rows)]))
-        global_labels = int(np.count_nonzero(~np.isnan(self.labels)))
-        return losses.sum() / global_labels
+        losses = regression_loss(outputs, to_device(self.labels[list(rows)], outputs.device, outputs.dtype))
+        return losses.sum() / self._label_count
+
+    def for_rows(self, rows: Sequence[int]) -> "RegressionLoss":
+        return RegressionLoss(self.labels[list(rows)], self._label_count)
+
+    @property
+    def _label_count(self) -> int:
+        return self.global_labels or int(np.count_nonzero(~np.isnan(self.labels)))

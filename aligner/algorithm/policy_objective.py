@@ -6,6 +6,7 @@ A back end hands over whole responses under every layout: context-parallel ranks
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from aligner.algorithm.objectives import to_tensor
 from aligner.algorithm.policy_losses import BUILT_IN_LOSSES, LossInputs, PolicyLoss, dual_clip, kl_estimate
 from aligner.config.algorithm import PolicyLossConfig
 from aligner.errors import UserCodeFailed
+from aligner.to_device import to_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,15 @@ def _sampler_ratios(response: PolicyTargets) -> np.ndarray:
     return np.exp(response.old_logprobs - response.sampler_logprobs)
 
 
+@dataclass(frozen=True)
+class BatchTotals:
+    """What a global batch's means are divided by."""
+
+    responses: int
+    tokens: int
+    correct_tokens: int  # of the responses whose reward reaches positive_lm_threshold
+
+
 @dataclass(frozen=True, eq=False)
 class PolicyObjective:
     """Called on a micro-batch, it returns those responses' share of the global batch's loss."""
@@ -54,6 +65,7 @@ class PolicyObjective:
     max_length: int  # the most tokens that a response may sample
     step: int
     failures: list[UserCodeFailed] = field(default_factory=list)  # of a user's loss, on this rank
+    global_totals: BatchTotals | None = None  # of the whole batch, if `responses` are a part of it
 
     def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         """If a user's loss fails, the result is NaN. Every rank then abandons the step, and none waits for another."""
@@ -62,6 +74,9 @@ class PolicyObjective:
         except UserCodeFailed as failure:
             self.failures.append(failure)
             return outputs.sum() * math.nan
+
+    def for_rows(self, rows: Sequence[int]) -> "PolicyObjective":
+        return replace(self, responses=[self.responses[i] for i in rows], global_totals=self._totals)
 
     def check_policy_loss(self, outputs: Sequence[np.ndarray]) -> None:
         """Given each response's outputs, raise UserCodeFailed if the loss fails on one, or is not finite there."""
@@ -131,7 +146,7 @@ class PolicyObjective:
         return outputs[:, 0].detach().where(self._per_token(awaits, rows, outputs.device), stored)
 
     def _per_token(self, by_row: Sequence[bool], rows: Sequence[int], device: torch.device) -> Tensor:
-        return torch.as_tensor(np.repeat(by_row, self._lengths(rows)), device=device)
+        return to_device(np.repeat(by_row, self._lengths(rows)), device)
 
     def _dual_clipped_losses(self, inputs: LossInputs) -> Tensor:
         losses = self._checked_losses(inputs)
@@ -152,26 +167,35 @@ class PolicyObjective:
         return losses
 
     def _aggregate(self, losses: Tensor, rows: Sequence[int]) -> Tensor:
-        count = len(self.responses)
+        count = self._totals.responses
         if self.config.loss_aggregation == "constant":
             return losses.sum() / (count * self.max_length)
         if self.config.loss_aggregation == "sequence_mean":
             lengths = self._lengths(rows)
             own_length = to_tensor([np.repeat(lengths, lengths)], losses.device)
             return (losses / own_length).sum() / count
-        return losses.sum() / sum(self._lengths(range(count)))
+        return losses.sum() / self._totals.tokens
 
     def _positive_lm_loss(self, logprobs: Tensor, rows: Sequence[int]) -> Tensor:
         """VAPO's term: the mean negative log-likelihood over all tokens of the global batch's correct responses."""
-        rewards = np.array([response.reward for response in self.responses], np.float32)
-        is_correct = rewards >= np.float32(self.config.positive_lm_threshold)  # a reward of 0.9 arrives as 0.89999998
-        correct_tokens = sum(self._lengths(np.flatnonzero(is_correct).tolist()))
-        counts = to_tensor([np.repeat(is_correct[list(rows)], self._lengths(rows))], logprobs.device)
-        return -(logprobs * counts).sum() / max(1, correct_tokens)
+        counts = self._per_token([self._is_correct(self.responses[i]) for i in rows], rows, logprobs.device)
+        return -(logprobs * counts).sum() / max(1, self._totals.correct_tokens)
+
+    def _is_correct(self, response: PolicyTargets) -> bool:
+        """In float32, since a reward of 0.9 arrives as 0.89999998."""
+        return bool(np.float32(response.reward) >= np.float32(self.config.positive_lm_threshold))
+
+    @cached_property
+    def _totals(self) -> BatchTotals:
+        return self.global_totals or BatchTotals(
+            responses=len(self.responses),
+            tokens=sum(len(response.advantages) for response in self.responses),
+            correct_tokens=sum(len(response.advantages) for response in self.responses if self._is_correct(response)),
+        )
 
     def _sampled_outputs(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         mask = np.concatenate([self.responses[i].mask for i in rows])
-        return outputs if mask.all() else outputs[torch.as_tensor(np.flatnonzero(mask), device=outputs.device)]
+        return outputs if mask.all() else outputs[to_device(np.flatnonzero(mask), outputs.device)]
 
     def _loss_inputs(self, outputs: Tensor, rows: Sequence[int]) -> list[LossInputs]:
         """Each kind of array goes to the device in one copy, and is split there."""

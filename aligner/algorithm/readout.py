@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from aligner.config.server_sections import RegressionConfig, ScoringModelConfig, StandardizationConfig
 from aligner.errors import UserError
+from aligner.to_device import to_device
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,10 @@ class HeadReadout:
 
     def __call__(self, attributes: Tensor) -> Tensor:
         """From [N, attributes] to [N, width]."""
+        constant = partial(to_device, device=attributes.device, dtype=attributes.dtype)
         if self.weights is not None:
-            attributes = (attributes * attributes.new_tensor(self.weights)).sum(-1, keepdim=True)
-        return (attributes - attributes.new_tensor(self.mean)) / attributes.new_tensor(self.std)
+            attributes = (attributes * constant(self.weights)).sum(-1, keepdim=True)
+        return (attributes - constant(self.mean)) / constant(self.std)
 
 
 def _merge_weights(regression: RegressionConfig, attributes: int) -> tuple[float, ...] | None:

@@ -1,16 +1,19 @@
 """A model as a program on rank 0 sees it, however many ranks it is spread over."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import methodcaller
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aligner.backends.interfaces import Loss, RankBackend, Row, StepResult
+from aligner.backends.named_tensors import help_to_gather
+from aligner.backends.shares import BatchShares
+from aligner.backends.spec import ModelSpec
 from aligner.distributed.ranks import RankHandle, Ranks
 from aligner.errors import AlignerError
 
@@ -20,7 +23,9 @@ T = TypeVar("T")
 class CollectiveBackend:
     """Implements ScoringBackend, TrainingBackend and WeightsBackend by sending each collective call to every rank."""
 
-    def __init__(self, ranks: Ranks, handle: RankHandle[RankBackend]) -> None:
+    def __init__(self, ranks: Ranks, handle: RankHandle[RankBackend], spec: ModelSpec) -> None:
+        self.layout = spec.layout
+        self._pairs = spec.training is not None and spec.training.pairs
         self._ranks = ranks
         self._handle = handle
 
@@ -37,11 +42,15 @@ class CollectiveBackend:
         """Call `function` on each rank with that rank's part, and return rank 0's result. It is sent as a pickle."""
         return self._ranks.call_on_every_rank(function, self._handle)
 
+    def on_replicas(self, functions: Sequence[Callable[[RankBackend], T]], replicas: list[list[int]]) -> list[T]:
+        """Send each function only to the ranks of its replica, and call it there. Returns each replica's result."""
+        return self.on_every_rank(_ReplicaCalls(replicas, functions))
+
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        return self.on_every_rank(methodcaller("score", rows))
+        return self._score("score", rows)
 
     def score_without_adapters(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        return self.on_every_rank(methodcaller("score_without_adapters", rows))
+        return self._score("score_without_adapters", rows)
 
     def digest(self) -> str:
         return self.on_every_rank(methodcaller("digest"))
@@ -50,10 +59,18 @@ class CollectiveBackend:
         return self.local.forward_count()
 
     def precompute_first_forward(self, rows: Sequence[Row]) -> dict[int, np.ndarray]:
-        return self.on_every_rank(methodcaller("precompute_first_forward", rows))
+        shares = BatchShares(rows, self.layout.data, self._pairs)
+        calls = [methodcaller("precompute_first_forward", own) for own in shares.rows]
+        return shares.joined(self.on_replicas(calls, self.layout.replicas))
 
     def train_step(self, rows: Sequence[Row], loss: Loss, lr_factor: float) -> StepResult:
-        return self.on_every_rank(methodcaller("train_step", rows, loss, lr_factor))
+        shares = BatchShares(rows, self.layout.data, self._pairs)
+        calls = [
+            methodcaller("train_step", own_rows, own_loss, lr_factor)
+            for own_rows, own_loss in zip(shares.rows, shares.losses(loss), strict=True)
+        ]
+        results: list[StepResult] = self.on_replicas(calls, self.layout.replicas)
+        return replace(results[0], outputs=shares.in_order(result.outputs for result in results))
 
     def snapshot(self) -> None:
         self.on_every_rank(methodcaller("snapshot"))
@@ -88,6 +105,26 @@ class CollectiveBackend:
     def checkpoint_bytes(self, with_optimizer: bool) -> int:
         return self.local.checkpoint_bytes(with_optimizer)
 
+    def _score(self, method: str, rows: Sequence[Row]) -> list[np.ndarray]:
+        if not rows:
+            return []
+        shares = BatchShares(rows, self.layout.data)
+        calls = [methodcaller(method, own) for own in shares.rows]
+        return shares.in_order(self.on_replicas(calls, self.layout.replicas))
+
+
+@dataclass(frozen=True)
+class _ReplicaCalls(Generic[T]):
+    replicas: list[list[int]]
+    functions: Sequence[Callable[[RankBackend], T]] = ()
+
+    def __call__(self, backend: RankBackend) -> list[T]:
+        function = backend.world.scatter(self.functions, self.replicas)
+        return backend.world.gather(function(backend), self.replicas)
+
+    def __reduce__(self) -> tuple[type, tuple[list[list[int]]]]:
+        return _ReplicaCalls, (self.replicas,)  # the other ranks get it without `functions`
+
 
 @dataclass(frozen=True)
 class _WeightStream:
@@ -102,8 +139,7 @@ class _WeightStream:
                 self.receive(weights)
         except (AlignerError, OSError) as error:
             failure = error
-        for _ in weights:
-            pass
+        help_to_gather(weights)
         return failure
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -1,12 +1,10 @@
 """What a back end gives the built-in generation engine: a model to decode with."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Decoder(Protocol):
@@ -25,14 +23,8 @@ class Decoder(Protocol):
 class GenerationModel(Protocol):
     """One rank's copy of the policy, or with tensor parallelism its part of a copy. A copy is called a replica."""
 
-    replica: int  # the index of this rank's replica
-    replicas: int
-
     def decoder(self, rows: int, length: int, max_rows: int | None) -> Decoder:
         """A decoder for `rows` sequences of up to `length` tokens. Without `max_rows`, memory limits the batch size."""
 
     def sample_on_first_rank(self, sample: Callable[[], Tensor], rows: int) -> Tensor:
         """Call `sample` on this replica's first rank, which alone has logits. All get its float64 result, [2, rows]."""
-
-    def gather_results(self, part: dict[int, T]) -> dict[int, T]:
-        """Merge this replica's results with those of all the other replicas."""

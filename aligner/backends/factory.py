@@ -15,7 +15,7 @@ from aligner.models.parallelism import check_layout
 def create_backend(spec: ModelSpec, ranks: Ranks) -> CollectiveBackend:
     check_layout(spec.files, spec.layout)
     spec = replace(spec, files=with_weights(spec.files))
-    return CollectiveBackend(ranks, ranks.create_on_every_rank(partial(local_backend, spec)))
+    return CollectiveBackend(ranks, ranks.create_on_every_rank(partial(local_backend, spec)), spec)
 
 
 def local_backend(spec: ModelSpec, world: World) -> RankBackend:

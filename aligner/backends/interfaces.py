@@ -1,8 +1,11 @@
 """What a back end provides, split by what its callers need: scoring, training, weights and generation.
 
-A method marked *collective* communicates between ranks: every rank must call it, with the same arguments, and all get
-the same result. Programs run on rank 0 alone, so they hold a `CollectiveBackend` (collective.py), which makes each such
-call on every rank for them.
+A method marked *collective* communicates between ranks, so every rank must call it. Programs run on rank 0 alone, so
+they hold a `CollectiveBackend` (collective.py), which makes each such call on every rank for them.
+
+A *replica* is one data-parallel copy of the model: a rank under FSDP, or on Megatron the tensor-, pipeline- and
+context-parallel ranks that work on the same rows. `CollectiveBackend` takes a whole batch. One rank's back end takes
+only its replica's rows, of which there is at least one, and returns their outputs.
 """
 
 import math
@@ -16,6 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from aligner.backends.decoder import GenerationModel
+from aligner.distributed.world import World
 from aligner.errors import NonFinite
 
 
@@ -48,17 +52,24 @@ class Row:
         return self.first == other.first and np.array_equal(self.tokens, other.tokens) and same_targets
 
 
+def same_rows(first: Sequence[Row], second: Sequence[Row]) -> bool:
+    return len(first) == len(second) and all(a.same_as(b) for a, b in zip(first, second, strict=True))
+
+
 class Loss(Protocol):
     def __call__(self, outputs: Tensor, rows: Sequence[int]) -> Tensor:
         """One micro-batch's share of the global batch's loss.
 
-        `rows` are the micro-batch's indices in the global batch. `outputs` [N, C] holds their outputs in that order.
+        `rows` are the micro-batch's indices among this loss's rows. `outputs` [N, C] holds their outputs in that order.
         """
+
+    def for_rows(self, rows: Sequence[int]) -> "Loss":
+        """A loss that holds only these rows' data, numbered from 0, and gives shares of the same global batch."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    loss: float
+    loss: float  # of the global batch
     grad_norm: float  # before clipping
     outputs: list[np.ndarray]  # per row, [n, C], from the weights before the step
 
@@ -86,7 +97,7 @@ class TrainingBackend(Protocol):
         """Collective. Run the first micro-batch of `train_step(rows, ...)` forward, before its loss is known.
 
         Returns that micro-batch's outputs by row index. `train_step` then reuses the pass, and gives exactly the result
-        that it would have given without it. A back end that cannot do this returns no rows.
+        that it would have given without it.
         """
 
     def train_step(self, rows: Sequence[Row], loss: Loss, lr_factor: float) -> StepResult:
@@ -136,6 +147,8 @@ class GenerationBackend(Protocol):
 
 class RankBackend(ScoringBackend, TrainingBackend, WeightsBackend, GenerationBackend, Protocol):
     """One rank's part of a model. This is what hf/ and megatron/ implement."""
+
+    world: World
 
 
 @contextmanager

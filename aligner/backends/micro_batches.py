@@ -1,4 +1,4 @@
-"""Divides rows among ranks and into micro-batches. The result depends only on the rows and the limits.
+"""Divides a replica's rows into micro-batches. The result depends only on the rows and the limits.
 
 A micro-batch is given as a list of row indices.
 """
@@ -65,30 +65,13 @@ def padded_micro_batches(
     return micro_batches
 
 
-def balance_over_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
-    """Row indices for each data-parallel rank. The longest row left goes to the rank that has the fewest tokens."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    token_counts = [0] * ranks
-    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        rank = token_counts.index(min(token_counts))
-        shares[rank].append(i)
-        token_counts[rank] += lengths[i]
-    return [sorted(share) for share in shares]
-
-
-def paired_micro_batches(
-    rows: Sequence[Row], ranks: int, max_tokens: int, max_pairs: int | None
-) -> list[list[list[int]]]:
-    """Each data-parallel rank's micro-batches. Rows 2i and 2i + 1 are a pair, and stay side by side."""
+def paired_micro_batches(rows: Sequence[Row], max_tokens: int, max_pairs: int | None) -> list[list[int]]:
+    """Rows 2i and 2i + 1 are a pair, and stay side by side."""
     widths = [max(len(a.tokens), len(b.tokens)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
-    return [_group_pairs(pairs, widths, max_tokens, max_pairs) for pairs in balance_over_ranks(widths, ranks)]
-
-
-def _group_pairs(pairs: list[int], widths: Sequence[int], max_tokens: int, max_pairs: int | None) -> list[list[int]]:
     micro_batches: list[list[int]] = []
     current: list[int] = []
     width = 0
-    for pair in sorted(pairs, key=lambda pair: -widths[pair]):
+    for pair in sorted(range(len(widths)), key=lambda pair: -widths[pair]):
         is_full = len(current) // 2 == max_pairs or (len(current) + 2) * width > max_tokens
         if not current or is_full:
             current = []

@@ -24,6 +24,17 @@ class Layout:
     sequence_parallel: bool = False
     generation_tensor: int = 1
 
+    @property
+    def replicas(self) -> list[list[int]]:
+        """The ranks of each data-parallel copy of the model. Ranks count tensor, context, data, then pipeline."""
+        inner = self.tensor * self.context
+        return [[rank for rank in range(self.ranks) if rank // inner % self.data == i] for i in range(self.data)]
+
+    @property
+    def generation_replicas(self) -> list[list[int]]:
+        size = self.generation_tensor
+        return [list(range(first, first + size)) for first in range(0, self.ranks, size)]
+
     def __str__(self) -> str:
         sizes = {"tensor": self.tensor, "pipeline": self.pipeline, "context": self.context, "data": self.data}
         ways = "".join(f", {size}-way {name} parallel" for name, size in sizes.items() if size > 1)

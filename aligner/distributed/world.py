@@ -4,6 +4,7 @@ A function marked *collective* communicates between ranks. Every rank of the gro
 make their collective calls in the same order, or they hang.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -45,6 +46,29 @@ class World:
         parts: list[dict[int, T]] = [{} for _ in range(size)]
         dist.all_gather_object(parts, part, group or self.control_group)
         return {key: value for gathered in parts for key, value in gathered.items()}
+
+    def scatter(self, parts: Sequence[T], replicas: list[list[int]]) -> T:
+        """Collective over all ranks. Rank 0 gives a part for each replica, and every rank gets its own replica's."""
+        if self.size == 1:
+            return parts[0]
+        received: list[T | None] = [None]
+        if first_ranks := self._first_ranks(replicas):
+            sent = [None, *parts[1:]] if self.rank == 0 else None
+            dist.scatter_object_list(received, sent, group=first_ranks, group_src=0)
+        own_part = parts[0] if self.rank == 0 else cast(T, received[0])
+        return broadcast(own_part, self.group(replicas), source=0) if len(replicas) < self.size else own_part
+
+    def gather(self, part: T, replicas: list[list[int]]) -> list[T]:
+        """Collective over all ranks. Rank 0 gets the part of each replica's first rank. The others get nothing."""
+        if len(replicas) == 1:
+            return [part]
+        parts = [part] * len(replicas) if self.rank == 0 else None
+        if first_ranks := self._first_ranks(replicas):
+            dist.gather_object(part, parts, group=first_ranks, group_dst=0)
+        return parts or []
+
+    def _first_ranks(self, replicas: list[list[int]]) -> dist.ProcessGroup | None:
+        return self.group([[ranks[0] for ranks in replicas]])
 
     def barrier(self) -> None:
         """Collective over all ranks."""

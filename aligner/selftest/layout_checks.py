@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from aligner.config.load import load_config
 from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World
 from aligner.generation.builtin.decode_loop import DecodeRules
-from aligner.generation.builtin.engine import generate_on_this_rank
+from aligner.generation.builtin.engine import generate_on_replicas
 from aligner.generation.engine_api import GenerationRequest
 from aligner.models.model_files import open_model
 from aligner.selftest import results
@@ -94,8 +93,7 @@ class LayoutChecks:
         prompts = [sample.tokens[: sample.prompt_length] for sample in self._plain.samples]
         requests = [GenerationRequest(prompt, (i,)) for i, prompt in enumerate(prompts)]
         # With few rows at a time, so that prompts join while other rows decode.
-        generate = partial(generate_on_this_rank, rules=rules, requests=requests, max_rows=3, threads=1)
-        completions = policy.on_every_rank(generate)
+        completions = generate_on_replicas(policy, rules, requests, max_rows=3, threads=1)
         rows = [
             _row(np.concatenate([prompt, completion.tokens]), len(prompt))
             for prompt, completion in zip(prompts, completions, strict=True)

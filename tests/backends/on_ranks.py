@@ -4,6 +4,7 @@ Several layouts share one start-up. They are compared with plain transformers, o
 which other tests compare with plain transformers.
 """
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -11,13 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig
 
 from aligner.actor.model_specs import policy_spec
 from aligner.algorithm.objectives import ValueLoss
 from aligner.algorithm.readout import HeadReadout
+from aligner.backends.collective import CollectiveBackend
 from aligner.backends.factory import local_backend
 from aligner.backends.interfaces import Row, roll_back_on_error
+from aligner.backends.megatron.shims import import_megatron
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.load import load_config
@@ -25,8 +30,10 @@ from aligner.config.reward import RewardConfig
 from aligner.critic.main import critic_spec
 from aligner.distributed.device import ComputeDevice
 from aligner.distributed.ranks import Ranks
-from aligner.distributed.world import World
+from aligner.distributed.world import World, broadcast
 from aligner.errors import NonFinite
+from aligner.generation.builtin.engine import generate_on_replicas
+from aligner.generation.engine_api import GenerationRequest
 from aligner.models.model_files import open_model
 from tests.backends.test_scoring import SAMPLES
 from tests.generation.test_engine import PROMPTS
@@ -46,6 +53,7 @@ LOSSES = (
     "policy_loss=cispo importance_correction=mask loss_aggregation=constant",
     "ratio_eps_high=0.28 dual_clip=1.3 positive_lm_coef=0.5 positive_lm_threshold=2",
 )
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1_megatron"
 ROWS = [backends.row(*sample) for sample in SAMPLES]
 WHOLE_ROWS = [Row(np.array(tokens), start - 1) for tokens, start in SAMPLES]
 CONFIG_AND_SPEC = {
@@ -53,6 +61,20 @@ CONFIG_AND_SPEC = {
     "critic": (CriticConfig, critic_spec),
     "reward": (RewardConfig, backends.reward_spec),
 }
+
+
+class BackendInLockstep(CollectiveBackend):
+    """Every rank runs these checks, so all make each call themselves, and then get rank 0's result."""
+
+    local = None
+
+    def __init__(self, spec, world):
+        super().__init__(Ranks(world), None, spec)
+        self.local = local_backend(spec, world)
+        self.named_weights = self.local.named_weights
+
+    def on_every_rank(self, function):
+        return broadcast(function(self.local), self.local.world.control_group, source=0)
 
 
 class Case:
@@ -65,7 +87,7 @@ class Case:
         self.scratch = folder / "scratch" / text.replace(" ", "_")[:200]
 
     def backend(self, purpose, *settings, one_rank=False, source=None, layout=None, dtype=torch.float32):
-        """This rank's part of a model. With `one_rank`, it is the whole model on the hf back end."""
+        """With `one_rank`, every rank has the whole model on the hf back end."""
         config_class, make_spec = CONFIG_AND_SPEC[purpose]
         overrides = [] if one_rank else [f"trainer.devices={self.world.size}", *(layout or self.layout)]
         if purpose != "policy":
@@ -73,7 +95,7 @@ class Case:
         files = open_model(str(source or self.model), purpose, purpose, max_length=None)
         spec = make_spec(load_config(config_class, [*settings, *overrides]), files)
         self.world.compute = ComputeDevice(self.world.compute.device, dtype)
-        return local_backend(spec, World(self.world.compute) if one_rank else self.world)
+        return BackendInLockstep(spec, World(self.world.compute) if one_rank else self.world)
 
     def save(self, backend, name):
         """Returns the folders of the weights and of the optimizer."""
@@ -106,8 +128,16 @@ def value_step(backend):
     return backend.train_step(WHOLE_ROWS, loss, lr_factor=1.0)
 
 
-def nan_loss_for_row_0(outputs, rows):
-    return outputs.sum() * (torch.nan if 0 in rows else 1)
+def nan_step(backend):
+    """Only the first row's loss is NaN."""
+    ones = [np.ones(row.num_outputs) for row in WHOLE_ROWS]
+    loss = ValueLoss(ones, [ones[0] * np.nan, *ones[1:]], ones, 0.0, HeadReadout(1, None, 0.0, 1.0))
+    backend.train_step(WHOLE_ROWS, loss, lr_factor=1.0)
+
+
+def generate(backend, rules, prompts):
+    requests = [GenerationRequest(np.array(prompt), (i,)) for i, prompt in enumerate(prompts)]
+    return generate_on_replicas(backend, rules, requests, max_rows=None, threads=1)
 
 
 def assert_same_weights(a, b, tolerance=2e-5):
@@ -143,6 +173,67 @@ def check_policy_steps(parallel, single):
     assert_same_weights(parallel, single)
 
 
+def check_first_forward(case):
+    """The step reuses the pass and gives the same bits, whatever runs between the two. A stale pass is not reused."""
+    with_it = case.backend("policy", *POLICY, "model.micro_batch_size=2")
+    without = case.backend("policy", *POLICY, "model.micro_batch_size=2")
+    for precomputed, trained in ((ROWS, ROWS), (ROWS, ROWS), (ROWS, ROWS[1:]), (ROWS[:1], ROWS[:1])):
+        early = with_it.precompute_first_forward(precomputed)
+        with_it.score(ROWS[:2])
+        with_it.digest()
+        with Embeddings() as fewer:
+            result = policy_step(with_it, trained)
+        with Embeddings() as more:
+            assert policy_step(without, trained).grad_norm == result.grad_norm
+        if precomputed == trained:
+            assert early and all(np.array_equal(output, result.outputs[i]) for i, output in early.items())
+            assert fewer.count < more.count or more.count == 0  # a later pipeline stage has no embedding
+    assert with_it.digest() == without.digest()
+
+
+class Embeddings(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += operation is torch.ops.aten.embedding.default
+        return operation(*args, **(kwargs or {}))
+
+
+def check_own_rows_only(case):
+    """Rules out sending every rank the whole batch, or the whole batch's advantages."""
+    backend = case.backend("policy")
+    real_step = backend.local.train_step
+    received = []
+    backend.local.train_step = lambda rows, loss, lr: received.append((rows, loss)) or real_step(rows, loss, lr)
+    policy_step(backend, ROWS[:1] * 12)
+    ((rows, loss),) = received
+    assert len(rows) == len(loss.responses) == 12 // backend.layout.data
+
+
+def check_lora_in_bf16(case):
+    """The generator follows an update that merging into the bf16 weights would round away."""
+    lora = "model.peft={peft_scheme:lora,lora_tuning:{target_modules:[all],adapter_dim:2}}"
+    backend = case.backend("policy", lora, "model.optim={name:sgd,lr:1}", dtype=torch.bfloat16)
+    prompt = np.array(PROMPTS[1])
+
+    def first_layer_of_kind(name):
+        """With its weight zeroed, the layer's output shows only an update that is kept apart."""
+        with backend.local.generation_model() as replica:
+            layer = next(module for own, module in replica._model.named_modules() if own.endswith(name))
+            layer.weight.zero_()
+            width = layer.nx if hasattr(layer, "nx") else layer.weight.shape[1]
+            return layer(torch.ones(1, width, dtype=torch.bfloat16, device=layer.weight.device)).float()
+
+    name = "c_attn" if case.model.name == "gpt2" else "q_proj"
+    before = first_layer_of_kind(name)
+    policy_step(backend)
+    assert (first_layer_of_kind(name) != before).any()
+    (completion,) = generate(backend, backends.rules(case.model), [prompt])
+    (scored,) = backend.score([backends.row([*prompt, *completion.tokens], len(prompt))])
+    (unadapted,) = backend.score_without_adapters([backends.row([*prompt, *completion.tokens], len(prompt))])
+    assert np.abs(completion.logprobs - scored[:, 0]).max() < 0.2 * np.abs(unadapted - scored)[:, 0].max()
+
+
 def check_losses(case):
     """Rules out a response's mean over one context-parallel rank's tokens, and a count of one rank's responses."""
     parallel = case.backend("policy", "model.optim={name:sgd,lr:0.1}", "model.micro_batch_size=2")
@@ -165,12 +256,12 @@ def check_generation(case, parallel, single):
     """Generation uses the updated weights, and frees its copy of them afterwards."""
     rules = backends.rules(case.model, "sampling_params.temperature=0.7")
     for prompts in (PROMPTS[:5], PROMPTS[:1]):
-        completions = backends.generate(parallel, rules, prompts)
-        expected_completions = backends.generate(single, rules, prompts)
+        completions = generate(parallel, rules, prompts)
+        expected_completions = generate(single, rules, prompts)
         for completion, expected in zip(completions, expected_completions, strict=True):
             assert completion.tokens.tolist() == expected.tokens.tolist()
             np.testing.assert_allclose(completion.logprobs, expected.logprobs, atol=1e-4)
-    with parallel.generation_model() as replica:
+    with parallel.local.generation_model() as replica:
         assert sum(weight.numel() for weight in replica._model.parameters()) > 0
     assert sum(weight.numel() for weight in replica._model.parameters()) == 0
 
@@ -184,7 +275,7 @@ def check_policy_checkpoint(case, parallel):
     torch.testing.assert_close(exported, dict(parallel.named_weights()), atol=0, rtol=0)
     resumed.load(weights, optimizer)
     # The same back end under another layout: megatron with only data parallelism, or hf on one rank.
-    is_megatron = parallel._spec.layout.backend == "megatron"
+    is_megatron = parallel.layout.backend == "megatron"
     resharded = case.backend("policy", *POLICY, layout=["model.backend=megatron"], one_rank=not is_megatron)
     resharded.load(weights, optimizer)
     for _ in range(2):
@@ -194,6 +285,19 @@ def check_policy_checkpoint(case, parallel):
     assert_same_weights(resharded, parallel)
 
 
+def check_format_1(case):
+    """The first release saved this Adam state with megatron-core's own checkpoints, under two pipeline stages."""
+    layout = ["model.backend=megatron"]
+    backend = case.backend("policy", *POLICY, source=FORMAT_1 / "model", layout=layout)
+    backend.load(FORMAT_1 / "model", FORMAT_1 / "resume")
+    saved_again = case.backend("policy", *POLICY, source=FORMAT_1 / "model", layout=layout)
+    saved_again.load(*case.save(backend, "format_1"))
+    expected = load_file(FORMAT_1 / "after_next_step.safetensors", str(case.world.compute.device))
+    for resumed in (backend, saved_again):
+        policy_step(resumed)
+        torch.testing.assert_close(dict(resumed.named_weights()), expected, atol=2e-5, rtol=0)
+
+
 def check_critic(case):
     parallel = case.backend("critic", *ADAM)
     single = case.backend("critic", *ADAM, one_rank=True)
@@ -201,7 +305,7 @@ def check_critic(case):
     # A NaN on one rank raises on all of them, and the step before it is rolled back.
     with pytest.raises(NonFinite), roll_back_on_error(parallel):
         value_step(parallel)
-        parallel.train_step(WHOLE_ROWS, nan_loss_for_row_0, lr_factor=1.0)
+        nan_step(parallel)
     assert parallel.digest() == initial_digest
     for _ in range(3):
         assert_same_step(value_step(parallel), value_step(single))
@@ -219,7 +323,7 @@ def check_critic(case):
     assert parallel.digest() == next_step_digest
 
     # transformers can load the export only if it has a classifier for this architecture.
-    if type(parallel._spec.files.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    if type(parallel.local._spec.files.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         check_export_serves_as_reward_model(case, weights)
 
 
@@ -252,7 +356,7 @@ def check_bf16(case):
             policy_step(parallel)
             policy_step(resumed)
         assert resumed.digest() == parallel.digest()
-    assert len(backends.generate(parallel, backends.rules(case.model), PROMPTS)) == len(PROMPTS)
+    assert len(generate(parallel, backends.rules(case.model), PROMPTS)) == len(PROMPTS)
 
 
 def main(folder, rank, size, *cases):
@@ -262,15 +366,19 @@ def main(folder, rank, size, *cases):
         torch.cuda.set_device(device)
     compute = ComputeDevice(device, torch.float32)
     ranks = Ranks.join(compute, int(rank), int(size), f"file://{folder}/store", end_process=lambda _: os._exit(3))
+    import_megatron(on_cpu=device.type == "cpu")
+    importlib.import_module("aligner.backends.megatron.optimizer").BUCKET_SIZE = 1000  # so that there are several
     for i, text in enumerate(cases):
-        checks = [check_policy, check_losses, check_critic]
+        checks = [check_policy, check_first_forward, check_own_rows_only, check_losses, check_critic]
         if i == 0:
-            checks += [check_sgd_with_recomputation, check_bf16]
+            checks += [check_sgd_with_recomputation, check_bf16, check_format_1]
+        if text == "gpt2" or text.startswith("qwen2 model.ppo.generation"):
+            checks.append(check_lora_in_bf16)
         for check in checks:
             print(check.__name__, text, flush=True)
             check(Case(Path(folder), ranks.world, text))
-    if "megatron.core" in sys.modules:  # its global process groups would allow only one layout per process
-        assert not sys.modules["megatron.core"].parallel_state.model_parallel_is_initialized()
+    # megatron-core's global process groups would allow only one layout per process.
+    assert not sys.modules["megatron.core"].parallel_state.model_parallel_is_initialized()
     if ranks.world.rank == 0:
         ranks.stop_followers()
     else:

@@ -1,10 +1,9 @@
 import numpy as np
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aligner.backends.hf.packing import PackedRows
 from aligner.backends.micro_batches import packed_micro_batches, padded_micro_batches
+from aligner.backends.packed_rows import PackedRows
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=80), min_size=1, max_size=30), st.integers(80, 400))
@@ -16,7 +15,7 @@ def test_micro_batches_hold_every_row_once_within_their_budget(lists, budget):
         assert sorted(i for members in micro_batches for i in members) == list(range(len(rows)))
         assert max(map(len, micro_batches)) <= 5
     for members in packed:
-        assert len(PackedRows([rows[i] for i in members], torch.device("cpu")).tokens) <= budget
+        assert len(PackedRows([rows[i] for i in members]).tokens) <= budget
     for members in padded:
         lengths = [len(rows[i]) for i in members]
         assert max(lengths) * len(lengths) <= min(budget, sum(lengths) + 32)

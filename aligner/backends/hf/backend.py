@@ -27,7 +27,7 @@ class HFBackend:
 
     def __init__(self, spec: ModelSpec, world: World) -> None:
         self._spec = spec
-        self._world = world
+        self.world = world
         self._runner = self._runner_class(spec, world)
         self._weights = ModelWeights(self._runner, spec.files, world)
         if spec.training:  # a frozen model is only asked to score
@@ -47,7 +47,7 @@ class HFBackend:
             for members in self._runner.micro_batches(rows, self._spec.micro_batch_rows):
                 own_outputs.add(self._runner.forward(rows, members), members)
                 self._forward_count += 1
-        outputs = self._world.all_gather_dicts(own_outputs.read())
+        outputs = own_outputs.read()
         return [outputs[i] for i in range(len(rows))]
 
     def score_without_adapters(self, rows: Sequence[Row]) -> list[np.ndarray]:
@@ -59,8 +59,8 @@ class HFBackend:
         files = self._spec.files
         if files.purpose == "reward" and files.adapters and files.whole_source == files.source:
             # Stored runs know such a reward model by its weights before the merge.
-            return weights_digest(unmerged_weights(files, self._world.compute.dtype), self._world)
-        return weights_digest(self.named_weights(), self._world)
+            return weights_digest(unmerged_weights(files, self.world.compute.dtype), self.world)
+        return weights_digest(self.named_weights(), self.world)
 
     def forward_count(self) -> int:
         return self._forward_count

@@ -14,10 +14,19 @@ from aligner.backends.hf.cpu import kernels
 from aligner.backends.hf.loading import has_token_head
 from aligner.backends.hf.longrope import RowwiseRope
 from aligner.backends.hf.packed_encoders import packed_classify, token_types_of
-from aligner.backends.hf.packing import PackedRows, packed_forward
+from aligner.backends.hf.packing import packed_forward
 from aligner.backends.interfaces import Row
 from aligner.backends.micro_batches import packed_micro_batches, padded_micro_batches
+from aligner.backends.packed_rows import PackAttention, PackedRows
 from aligner.backends.spec import ModelSpec
+from aligner.models.model_files import ModelFiles
+from aligner.to_device import to_device
+
+
+def is_pooled(model: PreTrainedModel, files: ModelFiles) -> bool:
+    """Whether this is a reward model that gives one output for a whole row, through its own classifier."""
+    has_output_per_token = files.is_decoder and has_token_head(model)
+    return files.purpose == "reward" and not has_output_per_token
 
 
 class ForwardPass:
@@ -27,9 +36,7 @@ class ForwardPass:
         self._packed = packed
         self._cpu_kernels = cpu_kernels
         self._rope = RowwiseRope(model, spec.files.context_length)
-        # A pooled reward model gives one output for a whole row, through its own classifier.
-        has_output_per_token = spec.files.is_decoder and has_token_head(model)
-        self._pooled = spec.files.purpose == "reward" and not has_output_per_token
+        self._pooled = is_pooled(model, spec.files)
         self._may_pad = True
         if self._pooled and not packed:
             self._may_pad = False  # the probe's own rows must not be padded to `width_multiple`
@@ -58,7 +65,7 @@ class ForwardPass:
     def _policy_outputs(self, rows: Sequence[Row]) -> Tensor:
         spec = self._spec
         target_ids = np.concatenate([np.asarray(row.targets) for row in rows])
-        targets = torch.as_tensor(target_ids, device=self._model.device)
+        targets = to_device(target_ids, self._model.device)
         if not self._packed:
             return self._logprobs_in_chunks(lambda logits: logits, self._padded_logits(rows), targets)
         hidden = self._hidden_states(rows)
@@ -85,10 +92,10 @@ class ForwardPass:
         if not self._packed:
             hidden = self._model.base_model(**self._padded_inputs(rows), use_cache=False)[0]
             return _at_output_positions(hidden, rows)
-        pack = PackedRows([row.tokens for row in rows], self._model.device)
-        wanted = np.concatenate([indices[row.first :] for indices, row in zip(pack.indices, rows, strict=True)])
-        hidden = packed_forward(self._model, pack.tokens, pack.positions, pack.attend)
-        return hidden.index_select(0, torch.as_tensor(wanted, device=hidden.device))
+        pack = PackedRows([row.tokens for row in rows])
+        wanted = pack.indices_from([row.first for row in rows])
+        hidden = packed_forward(self._model, pack.tokens, pack.positions, PackAttention(pack, self._model.device))
+        return hidden.index_select(0, to_device(wanted, hidden.device))
 
     def _padded_logits(self, rows: Sequence[Row]) -> Tensor:
         """The logits at the output positions, [N, V].
@@ -118,7 +125,7 @@ class ForwardPass:
         if any(row.token_types is not None for row in rows):
             types = [np.pad(token_types_of(row), (0, shape[1] - len(row.tokens))) for row in rows]
             arrays["token_type_ids"] = np.stack(types)
-        return {name: torch.as_tensor(array, device=self._model.device) for name, array in arrays.items()}
+        return {name: to_device(array, self._model.device) for name, array in arrays.items()}
 
     def _padded_width(self, rows: Sequence[Row]) -> int:
         longest = max(len(row.tokens) for row in rows)
@@ -156,7 +163,7 @@ def _at_output_positions(states: Tensor, rows: Sequence[Row]) -> Tensor:
     """From right-padded [B, S, H] to [N, H]."""
     width = states.shape[1]
     wanted = np.concatenate([i * width + np.arange(row.first, len(row.tokens)) for i, row in enumerate(rows)])
-    return states.flatten(0, 1).index_select(0, torch.as_tensor(wanted, device=states.device))
+    return states.flatten(0, 1).index_select(0, to_device(wanted, states.device))
 
 
 def _logprob_and_entropy(logits: Tensor, targets: Tensor, spec: ModelSpec) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TypeVar
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -16,15 +15,11 @@ from aligner.backends.hf.packed_decoder import PackedDecoder
 from aligner.distributed.device import ComputeDevice
 from aligner.models.architectures import key_width, layer_configs
 
-T = TypeVar("T")
 MAX_DECODE_ROWS = 256
 
 
 class HFGenerationModel:
     """A single replica, on a single rank. `GenerationReplica` extends this to several."""
-
-    replica = 0
-    replicas = 1
 
     def __init__(self, model: PreTrainedModel, compute: ComputeDevice, packed: bool, micro_batch_tokens: int) -> None:
         self._model = model
@@ -49,9 +44,6 @@ class HFGenerationModel:
 
     def sample_on_first_rank(self, sample: Callable[[], Tensor], rows: int) -> Tensor:
         return sample()
-
-    def gather_results(self, part: dict[int, T]) -> dict[int, T]:
-        return part
 
     def _rows_that_fit_in_cache(self, length: int) -> int:
         # A state-space model has no keys, and is counted as if they were as wide as the model.

@@ -1,17 +1,19 @@
 """A separate copy of the policy for generation, with its own layout. It holds weights only while it generates."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from aligner.backends.decoder import GenerationModel
 from aligner.backends.hf.generation_model import HFGenerationModel
+from aligner.backends.hf.lora import LowRankUpdate
 from aligner.backends.hf.model_classes import config_for, model_class
 from aligner.backends.hf.packing import packed_attention
 from aligner.backends.spec import ModelSpec
@@ -19,7 +21,6 @@ from aligner.distributed.world import World
 from aligner.models.architectures import head_size
 from aligner.models.model_files import ModelFiles
 
-T = TypeVar("T")
 # Tensor parallelism splits the outputs of column-parallel layers, and the inputs of row-parallel layers.
 _COLUMN_PARALLEL = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _ROW_PARALLEL = ("o_proj", "down_proj")
@@ -30,15 +31,12 @@ class GenerationReplica(HFGenerationModel):
 
     def __init__(self, spec: ModelSpec, world: World) -> None:
         tp_size = spec.layout.generation_tensor
-        self.replica = world.rank // tp_size
-        self.replicas = world.size // tp_size
         self._world = world
         self._tp_size = tp_size
         self._tp_rank = world.rank % tp_size
         self._tp_group: dist.ProcessGroup | None = None
         if tp_size > 1:
-            groups = [list(range(first, first + tp_size)) for first in range(0, world.size, tp_size)]
-            self._tp_group = world.group(groups)
+            self._tp_group = world.group(spec.layout.generation_replicas)
         attention = packed_attention(spec.files)
         super().__init__(
             self._build_empty_model(spec.files, attention),
@@ -67,8 +65,19 @@ class GenerationReplica(HFGenerationModel):
             dist.broadcast(samples, group=self._tp_group, group_src=0)
         return samples
 
-    def gather_results(self, part: dict[int, T]) -> dict[int, T]:
-        return self._world.all_gather_dicts(part if self._tp_rank == 0 else {})
+    @contextmanager
+    def adapted_by(self, updates: Mapping[str, LowRankUpdate]) -> Iterator[None]:
+        """Add LoRA's updates to these layers' outputs until the block ends."""
+        dtype = self._world.compute.dtype
+        with ExitStack() as hooks:
+            for name, update in updates.items():
+                is_row_parallel = name.rpartition(".")[2] in _ROW_PARALLEL
+                a = self._own_shard(f"{name}.weight", update.a) if is_row_parallel else update.a
+                b = update.b if is_row_parallel else self._own_shard(f"{name}.weight", update.b)
+                add = partial(_add_update, LowRankUpdate(a.to(dtype), b.to(dtype), update.scale))
+                # It goes first, as a row-parallel layer has a hook that sums its output over the ranks.
+                hooks.enter_context(self._model.get_submodule(name).register_forward_hook(add, prepend=True))
+            yield
 
     def _load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The weights arrive one at a time, and this rank keeps only its shard of each."""
@@ -121,6 +130,10 @@ class GenerationReplica(HFGenerationModel):
 
     def _all_reduce_output(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         dist.all_reduce(output, group=self._tp_group)
+
+
+def _add_update(update: LowRankUpdate, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output + linear(linear(inputs[0], update.a), update.b) * update.scale
 
 
 def _release_weights(model: nn.Module) -> None:

@@ -2,14 +2,15 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
 from aligner.backends.hf.adapter_merge import check_adapters_fit, merge_adapters
-from aligner.backends.hf.model_classes import config_for, model_class
+from aligner.backends.hf.model_classes import config_for, empty_model, model_class
+from aligner.backends.hf.placed_loading import Place, placing_weights
 from aligner.errors import UserError, first_line
 from aligner.models.model_files import ModelFiles
 from aligner.models.peft_folder import ADAPTER_CONFIG
@@ -19,16 +20,19 @@ _DEQUANTIZED_METHODS = ("fp8", "mxfp4")
 
 
 def load_model(
-    files: ModelFiles, dtype: torch.dtype, attention: str | None, source: str | None = None
+    files: ModelFiles, dtype: torch.dtype, attention: str | None, source: str | None = None, place: Place | None = None
 ) -> PreTrainedModel:
     """Load the checkpoint in `source`, or by default the weights in `files`, with their peft adapters merged in.
 
-    The model stays in evaluation mode even while it trains, which turns off every kind of dropout.
+    The model stays in evaluation mode even while it trains, which turns off every kind of dropout. `place` is not used
+    if there are adapters to merge, as peft needs the whole model.
     """
     is_initial = source is None
     if is_initial:
         check_adapters_fit(files)
-    model, missing = _from_pretrained(files, dtype, attention, source)
+    merges = is_initial and bool(files.adapters)
+    with placing_weights(place, empty_model(files)) if place and not merges else nullcontext():
+        model, missing = _from_pretrained(files, dtype, attention, source)
     # A critic that starts from a language model gets a new value head, which is all zeros.
     zero_head = files.purpose == "critic" and not files.is_classifier and is_initial
     if zero_head:
@@ -81,6 +85,7 @@ def _from_pretrained(
                 attn_implementation=attention,
                 key_mapping=getattr(built_class, "stored_names", None),
                 output_loading_info=True,
+                use_kernels=False,  # kernels from the Hub need a network, and may not be deterministic
             )
     except torch.OutOfMemoryError:
         raise

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.lora_targets import linear_layers, target_layers
 from aligner.backends.hf.model_writer import ModelWriter
+from aligner.backends.named_tensors import help_to_gather
 from aligner.config.sections import LoraTuningConfig
 from aligner.models.model_files import ModelFiles, open_source
 from aligner.models.peft_folder import STORED_PREFIX
@@ -22,6 +24,15 @@ from aligner.tensor_files import write_tensors
 # Gives the whole of a tensor that may be sharded. Every rank must call it.
 Gather = Callable[[Tensor], Tensor]
 _NO_FILE_SIZE_LIMIT = 2**62  # peft reads an adapter from a single file
+
+
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """An adapter adds scale * b @ a to its layer's weight."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    scale: float
 
 
 class Adapters:
@@ -72,24 +83,34 @@ class Adapters:
         They are in float32, since bf16 would round a small update away. peft's own merge would change the model in
         place, and cannot gather shards.
         """
+        for name, weight in self.base_weights(gather):
+            layer_name = name.removesuffix(".weight")
+            if layer_name in self._layers:
+                yield name, weight.float() + self._weight_update(layer_name, gather)
+            else:
+                yield name, weight.float()
+
+    def base_weights(self, gather: Gather) -> Iterator[tuple[str, Tensor]]:
+        """The weights under the names that they have without adapters, and with none merged into them."""
         for name, parameter in self._model.named_parameters():
-            if ".lora_" in name:
-                continue
-            weight = gather(parameter.detach()).float()
-            layer_name, _, kind = name.partition(".base_layer.")
-            if kind == "weight":
-                weight = weight + self._weight_update(layer_name, gather)
-            yield name.replace(".base_layer.", "."), weight
+            if ".lora_" not in name:
+                yield name.replace(".base_layer.", "."), gather(parameter.detach())
+
+    def updates(self, gather: Gather) -> dict[str, LowRankUpdate]:
+        """By the name of the layer."""
+        return {name: self._update(name, gather) for name in self._layers}
 
     def save(self, folder: Path, gather: Gather, is_writer: bool) -> None:
         """Write the files that `PeftModel.from_pretrained` reads. A rank that does not write still helps to gather."""
         tensors = ((_stored_name(name), gather(parameter.detach())) for name, parameter in self._trainable_parameters())
-        write_tensors(tensors, folder, "adapter_model", is_writer=is_writer, file_bytes=_NO_FILE_SIZE_LIMIT)
-        if is_writer:
-            # peft has turned this into a set, whose order would differ from run to run.
-            self._config.target_modules = sorted(self._layers)
-            self._config.save_pretrained(str(folder))
-            write_template(folder, self._tokenizer.template)  # the run may have replaced the base model's
+        if not is_writer:
+            help_to_gather(tensors)
+            return
+        write_tensors(tensors, folder, "adapter_model", file_bytes=_NO_FILE_SIZE_LIMIT)
+        # peft has turned this into a set, whose order would differ from run to run.
+        self._config.target_modules = sorted(self._layers)
+        self._config.save_pretrained(str(folder))
+        write_template(folder, self._tokenizer.template)  # the run may have replaced the base model's
 
     def read(self, folder: Path | None) -> dict[str, Tensor]:
         """The weights that `save` wrote, by parameter name. Without a folder, the initial weights."""
@@ -99,18 +120,23 @@ class Adapters:
         return {name: stored[_stored_name(name)] for name in self._initial_weights}
 
     def _initialize(self, initial_a: dict[str, Tensor]) -> None:
-        """What trains is kept in float32. Each B stays zero."""
+        """What trains is kept in float32. Each B is zero. A and B are replaced, as they may be on the meta device."""
+        for name, layer in self._layers.items():
+            layer.lora_A["default"].weight = nn.Parameter(initial_a[name])
+            layer.lora_B["default"].weight = nn.Parameter(torch.zeros(layer.lora_B["default"].weight.shape))
         for _, parameter in self._trainable_parameters():
             parameter.data = parameter.data.float()
-        for name, layer in self._layers.items():
-            layer.lora_A["default"].weight.data.copy_(initial_a[name])
 
-    def _weight_update(self, layer_name: str, gather: Gather) -> Tensor:
+    def _update(self, layer_name: str, gather: Gather) -> LowRankUpdate:
         layer = self._layers[layer_name]
         a = gather(layer.lora_A["default"].weight.detach())
         b = gather(layer.lora_B["default"].weight.detach())
-        update = b @ a * layer.scaling["default"]
-        return update.T if layer.fan_in_fan_out else update
+        return LowRankUpdate(a, b, layer.scaling["default"])
+
+    def _weight_update(self, layer_name: str, gather: Gather) -> Tensor:
+        update = self._update(layer_name, gather)
+        product = update.b @ update.a * update.scale
+        return product.T if self._layers[layer_name].fan_in_fan_out else product
 
     def _trainable_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((name, parameter) for name, parameter in self._model.named_parameters() if parameter.requires_grad)
@@ -120,7 +146,7 @@ def write_merged(adapter: Path, folder: Path) -> None:
     """Merge a saved adapter into its base model, and write the resulting policy to `folder`."""
     files = open_source(str(adapter), f"The checkpoint {adapter}", "policy", max_length=None)
     model = load_model(files, torch.float32, attention=None)
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    weights = ((name, parameter.detach()) for name, parameter in model.named_parameters())
     ModelWriter(model, files).write(weights, folder)
 
 

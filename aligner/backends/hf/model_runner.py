@@ -9,13 +9,15 @@ from transformers.pytorch_utils import Conv1D
 
 from aligner.backends.hf.activation_checkpointing import checkpoint_layers
 from aligner.backends.hf.cpu import kernels, lean_layers, matmul
-from aligner.backends.hf.forward_pass import ForwardPass
+from aligner.backends.hf.forward_pass import ForwardPass, is_pooled
 from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.lora import Adapters
+from aligner.backends.hf.model_classes import empty_model
 from aligner.backends.hf.optimizer import Sliceable
 from aligner.backends.hf.packing import packed_attention
+from aligner.backends.hf.placed_loading import Place
 from aligner.backends.interfaces import Row
-from aligner.backends.micro_batches import balance_over_ranks, paired_micro_batches
+from aligner.backends.micro_batches import paired_micro_batches
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World
 
@@ -35,7 +37,9 @@ class ModelRunner:
         # FSDP gathers every weight in the compute dtype. On one rank, a model that trains rounds only under autocast.
         rounds_under_autocast = training is None and spec.rounds_as_in_training and world.size == 1
         dtype = torch.float32 if trains_all_weights or rounds_under_autocast else self.compute.dtype
-        self.model = load_model(spec.files, dtype, attention)
+        # ForwardPass tries such a classifier out on the host, and needs all of it there.
+        is_tried_out = not self.packed and is_pooled(empty_model(spec.files), spec.files)
+        self.model = load_model(spec.files, dtype, attention, place=None if is_tried_out else self.place)
         if rounds_under_autocast:
             _round_linear_weights(self.model, self.compute.dtype)
         self.model.requires_grad_(trains_all_weights)
@@ -52,17 +56,12 @@ class ModelRunner:
         self._move_to_device(frozen=training is None)
 
     def micro_batches(self, rows: Sequence[Row], max_rows: int | None) -> list[list[int]]:
-        """This rank's micro-batches, as indices into `rows`."""
-        by_rank = []
-        for share in balance_over_ranks([len(row.tokens) for row in rows], self._world.size):
-            micro_batches = self._forward_pass.plan([rows[i] for i in share], self.micro_batch_tokens, max_rows)
-            by_rank.append([[share[i] for i in members] for members in micro_batches])
-        return self._own_micro_batches(by_rank)
+        """Collective. The micro-batches of this rank's `rows`, as indices into them."""
+        return self._as_many_as_other_ranks(self._forward_pass.plan(rows, self.micro_batch_tokens, max_rows))
 
     def paired_micro_batches(self, rows: Sequence[Row], max_pairs: int | None) -> list[list[int]]:
         """The same, with rows 2i and 2i + 1 side by side."""
-        by_rank = paired_micro_batches(rows, self._world.size, self.micro_batch_tokens, max_pairs)
-        return self._own_micro_batches(by_rank)
+        return self._as_many_as_other_ranks(paired_micro_batches(rows, self.micro_batch_tokens, max_pairs))
 
     def forward(self, rows: Sequence[Row], members: Sequence[int]) -> Tensor:
         """The outputs [N, C] of the micro-batch `members`. An empty one runs on the first row, as a filler."""
@@ -70,16 +69,24 @@ class ModelRunner:
             return self._run([rows[0]])
         return self._run([rows[i] for i in members])
 
-    def _own_micro_batches(self, by_rank: list[list[list[int]]]) -> list[list[int]]:
+    def _as_many_as_other_ranks(self, own: list[list[int]]) -> list[list[int]]:
         """FSDP needs the same number of forward passes on every rank, so a rank with fewer gets empty micro-batches."""
-        own = by_rank[self._world.rank]
-        largest_count = max(len(micro_batches) for micro_batches in by_rank)
+        largest_count = max(self._world.all_gather_dicts({self._world.rank: len(own)}).values())
         return own + [[] for _ in range(largest_count - len(own))]
 
     # What differs under FSDP
 
+    @property
+    def place(self) -> Place | None:
+        """What becomes of each weight as it is read."""
+        device = self.compute.device
+        return None if device.type == "cpu" else lambda weight: nn.Parameter(weight.to(device), weight.requires_grad)
+
     def sum_over_ranks(self, number: Tensor) -> Tensor:
         return number
+
+    def release_gathered_weights(self) -> None:
+        """FSDP keeps the weights outside the layers whole until a backward pass, which can gather them again."""
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Collective. The whole of a tensor that may be sharded."""

@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from aligner.backends.named_tensors import placeholder
 from aligner.models.export_files import ExportFiles
 from aligner.models.model_files import ModelFiles
 from aligner.models.repository import map_model_weights
-from aligner.tensor_files import write_tensors
+from aligner.tensor_files import NamedTensors, stream_tensors
 
 _MAX_FILE_BYTES = 50 * 10**9  # as in save_pretrained
 
@@ -27,57 +28,63 @@ class ModelWriter:
         self._export_files = ExportFiles(files)
         source = map_model_weights(files.source) if files.purpose == "policy" else {}
         self._source_names = set(source)
-        placeholders = {name: torch.empty(weight.shape, device="meta") for name, weight in _parameters(model).items()}
-        own_names = set(self._as_stored(placeholders))
+        placeholders = {name: placeholder(weight.shape) for name, weight in _parameters(model).items()}
+        own_names = {name for name, _ in self._converted(placeholders.items())}
         self._prefix = _prefix_in_source(own_names, source)
         # A policy's export keeps what was never loaded, such as a vision tower or layers for multi-token prediction.
         unloaded = self._unloaded_names({self._prefix + name for name in own_names})
+        self._first_names = _first_names_of_tied(model)
         tied = self._tied_copies(placeholders)
         self._unloaded_weights = {name: source[name].clone() for name in unloaded if name not in tied}
+        self._stored_placeholders = dict(self._with_tied_copies(placeholders.items()))
 
-    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+    def write(self, weights: NamedTensors, folder: Path) -> None:
         """`weights` are the model's parameters, in float32. A tied one is there under its first name alone."""
         model = self._model
-        stored = {self._prefix + name: weight for name, weight in self._as_stored(weights).items()}
-        for name, weight in self._tied_copies(weights).items():
-            if name in self._source_names:
-                stored[name] = weight.clone()
-        write_tensors((self._unloaded_weights | stored).items(), folder, "model", file_bytes=_MAX_FILE_BYTES)
+        stream_tensors(self._with_tied_copies(weights), self._stored_placeholders, folder, "model", _MAX_FILE_BYTES)
         keeps_architecture = self._files.purpose == "policy" and self._files.is_multimodal
         architecture = None if keeps_architecture else type(model).__name__
         quantized = getattr(model.config, "quantization_config", None) is not None
         self._export_files.write(folder, architecture, torch.float32, quantized)
 
-    def stream(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The tensors that `write` would store, but for tied copies, a layer at a time. Fusing stays within a layer."""
-        buffers = self._saved_buffers()
-        for layer, members in groupby(weights, key=lambda named: _layer_of(named[0])):
-            part = dict(members) | {name: buffers.pop(name) for name in list(buffers) if _layer_of(name) == layer}
-            for name, weight in revert_weight_conversion(self._model, part).items():
-                yield self._prefix + name, weight
-        for name, buffer in revert_weight_conversion(self._model, buffers).items():
-            yield self._prefix + name, buffer
+    def stream(self, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that `write` would store, but for tied copies."""
+        for name, weight in self._converted(weights):
+            yield self._prefix + name, weight
         yield from self._unloaded_weights.items()
 
-    def _as_stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """With the buffers that are saved, and named and fused as this architecture's weights are on disk."""
-        device = next(iter(weights.values())).device
-        buffers = {name: buffer.to(device) for name, buffer in self._saved_buffers().items()}
-        return revert_weight_conversion(self._model, weights | buffers)
+    def _with_tied_copies(self, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        """A copy is stored only if the source has it too."""
+        copies: dict[str, Tensor] = {}
+
+        def noting_copies() -> Iterator[tuple[str, Tensor]]:
+            for name, weight in weights:
+                tied = self._tied_copies({name: weight})
+                copies.update({other: copy for other, copy in tied.items() if other in self._source_names})
+                yield name, weight
+
+        yield from self.stream(noting_copies())
+        yield from copies.items()
+
+    def _converted(self, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        """With the buffers that are saved, and named and fused as on disk. Fusing stays within a layer."""
+        buffers = self._saved_buffers()
+        for layer, members in groupby(weights, key=lambda named: _layer_of(named[0])):
+            part = dict(members)
+            device = next(iter(part.values())).device
+            part |= {name: buffers.pop(name).to(device) for name in list(buffers) if _layer_of(name) == layer}
+            yield from revert_weight_conversion(self._model, part).items()
+        yield from revert_weight_conversion(self._model, buffers).items()
 
     def _saved_buffers(self) -> dict[str, Tensor]:
         state = self._model.state_dict()
         return {name: buffer for name, buffer in self._model.named_buffers() if name in state}
 
     def _tied_copies(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each tied weight under the other names that it would have in the source."""
-        first_names: dict[int, str] = {}
-        copies = {}
-        for name, parameter in _parameters(self._model, remove_duplicate=False).items():
-            first_name = first_names.setdefault(id(parameter), name)
-            if first_name != name:
-                copies[name] = weights[first_name]
-        return {self._prefix + name: copy for name, copy in revert_weight_conversion(self._model, copies).items()}
+        """Those of `weights` that are tied, under the other names that they would have in the source."""
+        copies = {name: weights[first] for name, first in self._first_names.items() if first in weights}
+        converted = revert_weight_conversion(self._model, copies) if copies else {}
+        return {self._prefix + name: copy for name, copy in converted.items()}
 
     def _unloaded_names(self, own_names: set[str]) -> list[str]:
         """The source's weights that the model does not store under its own names."""
@@ -102,6 +109,13 @@ def _parameters(model: PreTrainedModel, remove_duplicate: bool = True) -> dict[s
     """By the names that they have without LoRA's adapters."""
     parameters = model.named_parameters(remove_duplicate=remove_duplicate)
     return {name.replace(".base_layer.", "."): parameter for name, parameter in parameters if ".lora_" not in name}
+
+
+def _first_names_of_tied(model: PreTrainedModel) -> dict[str, str]:
+    """From each further name of a tied weight to its first one."""
+    first_names = {id(parameter): name for name, parameter in _parameters(model).items()}
+    every_name = _parameters(model, remove_duplicate=False)
+    return {name: first_names[id(weight)] for name, weight in every_name.items() if first_names[id(weight)] != name}
 
 
 def _prefix_in_source(own_names: Collection[str], source_names: Collection[str]) -> str:

@@ -10,8 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from aligner.backends.hf.cpu import kernels
-from aligner.backends.hf.packing import PackedRows, packed_forward
+from aligner.backends.hf.packing import packed_forward
 from aligner.backends.micro_batches import shared_prefix
+from aligner.backends.packed_rows import PackAttention, PackedRows
+from aligner.to_device import to_device
 
 
 class _RunningRows:
@@ -20,7 +22,7 @@ class _RunningRows:
     def __init__(self, lengths: np.ndarray, device: torch.device, dtype: torch.dtype) -> None:
         self.count = len(lengths)
         self._slots = torch.arange(self.count, device=device)
-        self._positions = torch.as_tensor(lengths, device=device)
+        self._positions = to_device(lengths, device)
         self._width = int(lengths.max(initial=0)) + 1
         visible = torch.arange(self._width, device=device) <= self._positions[:, None]
         self._mask = visible[:, None, None]  # [rows, 1, 1, width]
@@ -46,11 +48,11 @@ class _JoiningRows:
     """The prompts that join during one step. They take the slots from `first_slot` on."""
 
     def __init__(self, pack: PackedRows, first_slot: int, device: torch.device) -> None:
-        self._pack = pack
+        self._attention = PackAttention(pack, device)
         lengths = [len(indices) for indices in pack.indices]
         slots = np.repeat(first_slot + np.arange(len(lengths)), lengths)
         positions = np.concatenate([np.arange(length) for length in lengths])
-        places = torch.as_tensor(np.stack([slots, positions, np.concatenate(pack.indices)]), device=device)
+        places = to_device(np.stack([slots, positions, np.concatenate(pack.indices)]), device)
         self._slots, self._positions, self._in_pack = places
 
     def attend(self, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -58,7 +60,7 @@ class _JoiningRows:
         keys, values = cache
         keys[self._slots, :, self._positions] = key[0].transpose(0, 1)[self._in_pack]
         values[self._slots, :, self._positions] = value[0].transpose(0, 1)[self._in_pack]
-        return self._pack.attend(0, query, key, value, scale)
+        return self._attention(0, query, key, value, scale)
 
 
 class PackedDecoder:
@@ -95,7 +97,7 @@ class PackedDecoder:
         last_indices = np.arange(running.count)  # where each row's last token is in `input_ids`
         joining = None
         if prompts:
-            pack = PackedRows(prompts, device)
+            pack = PackedRows(prompts)
             joining = _JoiningRows(pack, running.count, device)
             input_ids = np.append(input_ids, pack.tokens)
             positions = np.append(positions, pack.positions)
@@ -103,7 +105,7 @@ class PackedDecoder:
         hidden = packed_forward(self._model, input_ids, positions, partial(self._attend, running, joining))
         self._lengths = np.array([*(self._lengths + 1), *map(len, prompts)], np.int64)
         lm_head = self._model.get_output_embeddings()
-        return lm_head(hidden[torch.as_tensor(last_indices, device=device)]).float()
+        return lm_head(hidden[to_device(last_indices, device)]).float()
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         new_slots = [slot for slot, row in enumerate(rows) if slot != row]

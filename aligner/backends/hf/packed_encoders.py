@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from aligner.backends.hf.row_attention import RowAttention
 from aligner.backends.interfaces import Row
+from aligner.backends.row_attention import RowAttention
+from aligner.to_device import to_device
 
 
 def packed_classify(model: PreTrainedModel, rows: Sequence[Row]) -> Tensor:
     """The classifier's logits, [B, labels]."""
     lengths = [len(row.tokens) for row in rows]
-    row_starts = torch.as_tensor(np.cumsum([0, *lengths[:-1]]), device=model.device)
+    row_starts = to_device(np.cumsum([0, *lengths[:-1]]), model.device)
     attention = RowAttention(lengths, lengths, causal=False, device=model.device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -40,7 +40,7 @@ def _packed_inputs(model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, Ten
     }
     if not _is_distilbert(model.config):
         arrays["token_type_ids"] = np.concatenate([token_types_of(row) for row in rows])
-    return {name: torch.as_tensor(array, device=model.device)[None] for name, array in arrays.items()}
+    return {name: to_device(array, model.device)[None] for name, array in arrays.items()}
 
 
 def _position_ids(config: PreTrainedConfig, row: np.ndarray) -> np.ndarray:

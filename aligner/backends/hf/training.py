@@ -12,20 +12,16 @@ from torch import Tensor
 from aligner.backends.device_outputs import DeviceOutputs
 from aligner.backends.hf.model_runner import ModelRunner
 from aligner.backends.hf.optimizer import NamedOptimizer, local_shard
-from aligner.backends.interfaces import Loss, Row, StepResult, check_finite
-from aligner.backends.named_tensors import host_copy
+from aligner.backends.interfaces import Loss, Row, StepResult, check_finite, same_rows
+from aligner.backends.named_tensors import host_copy, open_optimizer, placeholder, write_optimizer
 from aligner.backends.spec import TrainingSpec
 from aligner.distributed.world import World
-from aligner.tensor_files import open_tensors, write_tensors
 
 
 @dataclass(frozen=True)
 class _PrecomputedForward:
     rows: list[Row]
     outputs: Tensor  # with their autograd graph, which holds the activations
-
-    def matches(self, rows: Sequence[Row]) -> bool:
-        return len(rows) == len(self.rows) and all(a.same_as(b) for a, b in zip(self.rows, rows, strict=True))
 
 
 class ModelTrainer:
@@ -41,6 +37,7 @@ class ModelTrainer:
         self.drop_precomputed_forward()
         members = self._micro_batches(rows)[0]
         outputs = self._forward(rows, members)
+        self._runner.release_gathered_weights()
         self._precomputed = _PrecomputedForward([rows[i] for i in members], outputs)
         own_outputs = DeviceOutputs(rows)
         own_outputs.add(outputs, members)
@@ -65,7 +62,6 @@ class ModelTrainer:
             self.optimizer.step(lr_factor)
         finally:
             self.optimizer.zero_grad()
-        outputs = self._world.all_gather_dicts(outputs)
         return StepResult(total_loss, grad_norm, [outputs[i] for i in range(len(rows))])
 
     def snapshot(self) -> None:
@@ -81,13 +77,14 @@ class ModelTrainer:
 
     def save_optimizer(self, folder: Path) -> None:
         self.optimizer.move_state_to_parameters()  # shards are gathered on the device
-        gathered = ((name, self._runner.gather(tensor)) for name, tensor in self.optimizer.state().items())
-        write_tensors(gathered, folder, "optimizer", is_writer=self._world.rank == 0)
+        state = self.optimizer.state()
+        gathered = ((name, self._runner.gather(tensor)) for name, tensor in state.items())
+        placeholders = {name: placeholder(tensor.shape, tensor.dtype) for name, tensor in state.items()}
+        write_optimizer(gathered, placeholders, folder, self._world)
 
     def load_optimizer(self, folder: Path | None) -> None:
         """Without a folder, the optimizer starts afresh."""
-        stored = open_tensors(folder.glob("optimizer*.safetensors")) if folder else {}
-        self.optimizer.load(stored, self._runner.shard)
+        self.optimizer.load(open_optimizer(folder) if folder else {}, self._runner.shard)
 
     def _accumulate_gradients(self, rows: Sequence[Row], loss: Loss) -> tuple[Tensor, DeviceOutputs]:
         """Returns this rank's share of the loss, and the outputs of its rows."""
@@ -109,11 +106,13 @@ class ModelTrainer:
         return self._runner.micro_batches(rows, self._training.micro_batch_rows)
 
     def _forward(self, rows: Sequence[Row], members: Sequence[int]) -> Tensor:
-        """Reuses the precomputed forward pass if that ran on the same rows, and drops it in any case."""
+        """Reuses the precomputed forward pass if that ran on the same rows on every rank, and drops it in any case."""
         precomputed = self._precomputed
         self.drop_precomputed_forward()
-        if precomputed and precomputed.matches([rows[i] for i in members]):
-            return precomputed.outputs
+        if precomputed:
+            matches = same_rows(precomputed.rows, [rows[i] for i in members])
+            if all(self._world.all_gather_dicts({self._world.rank: matches}).values()):
+                return precomputed.outputs
         del precomputed  # frees its activations before new ones are made
         with torch.enable_grad(), self._runner.compute.autocast():
             # In torch 2.13 all threads share autocast's cache, and any that leaves autocast clears it. A weight that is

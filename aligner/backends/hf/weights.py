@@ -10,6 +10,7 @@ from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.model_runner import ModelRunner
 from aligner.backends.hf.model_writer import ModelWriter
 from aligner.backends.hf.optimizer import local_shard
+from aligner.backends.named_tensors import help_to_gather
 from aligner.distributed.world import World
 from aligner.models.model_files import ModelFiles
 
@@ -36,12 +37,12 @@ class ModelWeights:
         return self._writer.stream(self.gathered()) if self._writer else self.gathered()
 
     def export(self, folder: Path) -> None:
-        """Collective. Every rank helps to gather the weights. Rank 0 holds them all in host memory, and writes them."""
-        is_writer = self._world.rank == 0
-        weights = {name: weight.cpu() for name, weight in self.gathered() if is_writer}
-        if is_writer:
-            assert self._writer is not None, "only a model that trains is exported"
-            self._writer.write(weights, folder)
+        """Collective. Every rank helps to gather the weights, and rank 0 writes them as they arrive."""
+        if self._writer:
+            self._writer.write(self.gathered(), folder)
+        else:
+            assert self._world.rank > 0, "only a model that trains is exported"
+            help_to_gather(self.gathered())
         if self._adapters:
             self.save_adapters(folder / "adapter")
         self._world.barrier()
@@ -61,5 +62,5 @@ class ModelWeights:
             return self._adapters.read(folder)
         # from_pretrained knows how each architecture's weights are named and fused on disk.
         source = str(folder) if folder else None
-        saved_model = load_model(self._files, torch.float32, attention=None, source=source)
+        saved_model = load_model(self._files, torch.float32, attention=None, source=source, place=self._runner.place)
         return dict(saved_model.named_parameters())

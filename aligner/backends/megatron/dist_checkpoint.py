@@ -1,14 +1,19 @@
-"""megatron-core's distributed checkpoints, written without helper processes and read without trusting their pickle."""
+"""Loads the optimizer's state from a checkpoint of format 1, which holds it as megatron-core's distributed checkpoint.
+
+Each rank then needs its whole tensor- and pipeline-parallel part of the state in host memory.
+"""
 
 import pickle
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict, StateDict
-from megatron.core.dist_checkpointing.strategies import torch as strategies
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer.optimizer import ChainedOptimizer, MegatronOptimizer
+from torch import Tensor
 
 from aligner.errors import UserError
 
@@ -23,37 +28,48 @@ _ALLOWED_NAMES = {
 }
 
 
-def save_sharded(state: ShardedStateDict, folder: Path) -> None:
+def load_dist_checkpoint(chain: ChainedOptimizer, ddp: DistributedDataParallel, folder: Path) -> None:
     """Collective."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            dist_checkpointing.save(state, str(folder), _InProcessSaveStrategy("torch_dist", 1))
-        except dcp.CheckpointException as error:  # it is not an Exception, and it wraps the error of each rank
-            first_error, _ = next(iter(error.failures.values()))
-            raise OSError(str(first_error)) from None
-
-
-def load_sharded(state: ShardedStateDict, folder: Path) -> StateDict:
-    """Collective. `state` describes the shards that this rank needs."""
     _check_metadata(folder / ".metadata")
-    with warnings.catch_warnings(action="ignore"):
-        return dist_checkpointing.load(state, str(folder))
+    _count_padding_in_buckets(ddp)
+    (wrapper,) = chain.chained_optimizers
+    model = ddp.module
+    metadata = {"distrib_optim_sharding_type": "fully_reshardable", "dp_cp_group": model.pg_collection.dp_cp}
+    is_torch_adam = isinstance(wrapper.optimizer, torch.optim.Adam)
+    with warnings.catch_warnings(action="ignore"), _loading_step_counts(wrapper) if is_torch_adam else nullcontext():
+        model_state = model.sharded_state_dict(metadata=metadata)
+        wanted = chain.sharded_state_dict(model_state, ddp.ddp_config.use_distributed_optimizer, metadata=metadata)
+        chain.load_state_dict(dist_checkpointing.load({"optimizer": wanted}, str(folder))["optimizer"])
 
 
-class _InProcessSaveStrategy(strategies.TorchDistSaveShardedStrategy):
-    """Writes the same format as megatron-core's own strategy, from this process.
+def _count_padding_in_buckets(ddp: DistributedDataParallel) -> None:
+    """megatron-core 0.16 joins the buckets without their padding, then reads at offsets that include it."""
+    for buffer in ddp.buffers:
+        buffer.numel_unpadded = buffer.numel
+        for bucket in buffer.buckets:
+            bucket.numel_unpadded = bucket.grad_data.numel()
 
-    That one forks a process that has many threads, and starts a multiprocessing manager that outlives a kill.
+
+@contextmanager
+def _loading_step_counts(wrapper: MegatronOptimizer) -> Iterator[None]:
+    """Works around two faults that megatron-core 0.16 has when it loads the state of torch's Adam.
+
+    It drops `step` and then looks it up. And it gives all parameters one shared `step` tensor, which each of them would
+    then increment.
     """
+    get_state = wrapper._get_main_param_and_optimizer_states
+    set_state = wrapper._set_main_param_and_optimizer_states
 
-    def save(self, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path) -> None:
-        renamed, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(
-            sharded_state_dict, keep_only_main_replica=True
-        )
-        planner = strategies.MCoreSavePlanner(dedup_replicated_tensors=False, flatten_state_dict=False)
-        state = strategies.mcore_to_pyt_state_dict(renamed, is_loading=False)
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(checkpoint_dir), planner=planner)
+    def set_state_keeping_step(parameter: Tensor, loaded: dict[str, Tensor]) -> None:
+        set_state(parameter, get_state(parameter) | loaded)
+
+    wrapper._set_main_param_and_optimizer_states = set_state_keeping_step
+    try:
+        yield
+    finally:
+        del wrapper._set_main_param_and_optimizer_states
+    for state in wrapper.optimizer.state.values():
+        state["step"] = state["step"].clone()
 
 
 class _MetadataUnpickler(pickle.Unpickler):

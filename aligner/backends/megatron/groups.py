@@ -39,16 +39,16 @@ def build_groups(layout: Layout, world: World) -> ProcessGroupCollection:
     )
 
 
-def zigzag_positions(length: int, num_ranks: int, rank: int) -> torch.Tensor:
-    """The positions that a context-parallel rank holds.
+def zigzag_spans(length: int, num_ranks: int, rank: int) -> list[range]:
+    """The parts of a pack that a context-parallel rank holds.
 
-    The sequence is cut into 2 * num_ranks chunks, and rank r takes the r-th from the start and the r-th from the end.
-    Every rank then has the same amount of causal attention to compute.
+    The pack is cut into 2 * num_ranks chunks, and rank r takes the r-th from the start and the r-th from the end. Even
+    if the pack is one long row, every rank then has the same amount of causal attention to compute.
     """
     if num_ranks == 1:
-        return torch.arange(length)
-    chunks = torch.arange(length).view(2 * num_ranks, -1)
-    return chunks[[rank, 2 * num_ranks - 1 - rank]].flatten()
+        return [range(length)]
+    size = length // (2 * num_ranks)
+    return [range(chunk * size, (chunk + 1) * size) for chunk in (rank, 2 * num_ranks - 1 - rank)]
 
 
 def _ranks_along(grid: torch.Tensor, *axes: int) -> list[list[int]]:

@@ -1,50 +1,50 @@
 """The layers that replace megatron-core's own, or add to them.
 
-Shapes: S positions, B rows, h attention heads, D channels per head.
+Shapes: T tokens of a pack, h attention heads, D channels per head.
 """
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from aligner.backends.megatron.groups import zigzag_positions
+from aligner.backends.packed_rows import PackAttention
 
 
-class ContextParallelAttention(nn.Module):
-    """Causal attention on right-padded rows. Under context parallelism, each rank gathers all keys and values."""
+class PackParams(PackedSeqParams):
+    """megatron-core passes this to each layer's attention. With no `qkv_format`, it treats the pack as one row."""
+
+    def __init__(self, attention: PackAttention) -> None:
+        super().__init__()
+        self.attention = attention
+
+
+class PackedCoreAttention(nn.Module):
+    """Causal attention within each row of a pack. Under context parallelism, each rank gathers all keys and values.
+
+    It replaces Transformer Engine's attention too, which has no deterministic kernel for training before Hopper.
+    """
 
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection, **_: object) -> None:
         super().__init__()
         self._context_group = pg_collection.cp
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object) -> Tensor:
-        """Collective. From three tensors [S, B, h, D] to [S, B, h * D]."""
-        mask = None
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: object, packed_seq_params: PackParams, **__: object
+    ) -> Tensor:
+        """Collective. From three tensors [T, 1, h, D] to [T, 1, h * D]."""
         if self._context_group.size() > 1:
             # The backward pass of this gather is a reduce-scatter, which is what the gradients need.
             gathered = tensor_parallel.gather_from_sequence_parallel_region(
                 torch.cat([key, value], -1), group=self._context_group
             )
             key, value = gathered.chunk(2, -1)
-            mask = self._causal_mask(len(key), query.device)
-        query = query.permute(1, 2, 0, 3)  # [B, h, S, D]
-        key = key.permute(1, 2, 0, 3)
-        value = value.permute(1, 2, 0, 3)
-        output = nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, enable_gqa=True
-        )
-        return output.permute(2, 0, 1, 3).flatten(2)
-
-    def _causal_mask(self, length: int, device: torch.device) -> Tensor:
-        """[this rank's queries, all keys]. The gathered keys are in the order of ranks, not of positions."""
-        num_ranks = self._context_group.size()
-        positions = [zigzag_positions(length, num_ranks, rank).to(device) for rank in range(num_ranks)]
-        query_positions = positions[self._context_group.rank()]
-        return query_positions[:, None] >= torch.cat(positions)
+        query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
+        return packed_seq_params.attention(0, query, key, value, None).transpose(0, 1).flatten(2)
 
 
 class SequenceParallelRMSNorm(nn.RMSNorm):

@@ -14,16 +14,23 @@ from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from aligner.backends.megatron.layers import ContextParallelAttention, ReplicatedHead, SequenceParallelRMSNorm
+from aligner.backends.megatron.layers import PackedCoreAttention, PackParams, ReplicatedHead, SequenceParallelRMSNorm
+from aligner.backends.packed_rows import PackAttention
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.device import ComputeDevice
 from aligner.models.architectures import architecture_of, head_size
 
 
 class MegatronModel(GPTModel):
-    def _postprocess(self, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
-        """The last stage returns hidden states too, so that the head is applied only at the positions that are read."""
-        return hidden_states
+    def forward(self, tokens: Tensor, positions: Tensor, attention: PackAttention) -> Tensor:
+        """From a pack's tokens and their positions, both [T], to this stage's hidden states [T, 1, H].
+
+        GPTModel's own method ignores positions. It also applies the head at every one, and not only where it is read.
+        """
+        hidden = self.embedding(tokens[None], position_ids=None) if self.pre_process else None
+        angles = torch.outer(positions.float(), self.rotary_pos_emb.inv_freq)
+        rope = torch.cat([angles, angles], dim=-1)[:, None, None]
+        return self.decoder(hidden, attention_mask=None, rotary_pos_emb=rope, packed_seq_params=PackParams(attention))
 
     def tie_embeddings_and_output_weights_state_dict(
         self, state: ShardedStateDict, output_key: str, embedding_key: str, metadata: object = None
@@ -98,23 +105,30 @@ def _transformer_config(spec: ModelSpec, compute: ComputeDevice) -> TransformerC
         context_parallel_size=layout.context,
         sequence_parallel=layout.sequence_parallel,
         variable_seq_lengths=True,
+        batch_p2p_sync=False,  # the host would wait for the GPU at every exchange between stages
         moe_token_dispatcher_type="alltoall",  # variable_seq_lengths demands it, even of a dense model
         calculate_per_token_loss=True,  # gradients are then summed, not averaged, over micro-batches and ranks
-        finalize_model_grads_func=finalize_model_grads if spec.training else None,
+        finalize_model_grads_func=_finalize_gradients if spec.training else None,
         **recompute,
     )
 
 
+def _finalize_gradients(chunks: list[nn.Module], token_count: Tensor | None, **options: object) -> None:
+    """Given the count, megatron-core would read it from the device and divide by it. The loss is a mean already."""
+    finalize_model_grads(chunks, None, **options)
+
+
 def _layer_spec(config: TransformerConfig, compute: ComputeDevice) -> ModuleSpec | TransformerBlockSubmodules:
-    """Transformer Engine's layers where they can run. Otherwise, megatron-core's local ones with parts replaced."""
-    # Transformer Engine's context parallelism needs its fused attention, which does not support float32.
+    """Transformer Engine's linear layers and norms where they can run, and otherwise megatron-core's local ones."""
     if compute.device.type == "cuda" and config.bf16 and importlib.util.find_spec("transformer_engine"):
-        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+        layer.submodules.self_attention.submodules.core_attention = PackedCoreAttention
+        return layer
     layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = SequenceParallelRMSNorm
     layer.submodules.pre_mlp_layernorm = SequenceParallelRMSNorm
     attention = layer.submodules.self_attention.submodules
-    attention.core_attention = ContextParallelAttention
+    attention.core_attention = PackedCoreAttention
     if config.qk_layernorm:
         attention.q_layernorm = SequenceParallelRMSNorm
         attention.k_layernorm = SequenceParallelRMSNorm

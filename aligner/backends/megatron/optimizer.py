@@ -1,26 +1,27 @@
-"""megatron-core's DDP and distributed optimizer, saved as its distributed checkpoint.
+"""megatron-core's DDP and distributed optimizer.
 
 A *main* parameter is megatron-core's name for the float32 weights, or the shard of them, that the optimizer updates.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 from megatron.core.optimizer.optimizer import ChainedOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from aligner.backends.interfaces import check_finite
-from aligner.backends.megatron.dist_checkpoint import load_sharded, save_sharded
+from aligner.backends.megatron.dist_checkpoint import load_dist_checkpoint
 from aligner.backends.megatron.model import MegatronModel
 from aligner.backends.named_tensors import host_copy
 from aligner.backends.spec import TrainingSpec
+
+BUCKET_SIZE: int | None = None  # parameters that are reduced or gathered in one message; None lets megatron-core choose
+_MAIN = "main"
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,20 @@ class DistributedOptimizer:
         self._model = model
         self._groups = groups
         self._training = training
-        # megatron-core shards only Adam over the data-parallel ranks.
-        ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=self.is_adam, grad_reduce_in_fp32=True)
+        overlaps = groups.dp_cp.size() > 1
+        ddp_config = DistributedDataParallelConfig(
+            use_distributed_optimizer=self.is_adam,  # megatron-core shards only Adam over the data-parallel ranks
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=overlaps,  # with the last micro-batch's backward pass
+            overlap_param_gather=overlaps and self.is_adam,  # with the next forward pass
+            bucket_size=BUCKET_SIZE,
+        )
         self.ddp = DistributedDataParallel(model.config, ddp_config, model, pg_collection=groups)
+        model.config.no_sync_func = self.ddp.no_sync
         # megatron-core nests three optimizers: a chain, which holds one wrapper, which holds the plain Adam or SGD.
         self._chain = self._build_chain(has_head)
         (self._wrapper,) = self._chain.chained_optimizers
         self._inner = self._wrapper.optimizer
-        self._save_buckets_with_their_padding()
         self.reset()
 
     @property
@@ -59,7 +66,7 @@ class DistributedOptimizer:
         self._inner.state.clear()
         for group in self._inner.param_groups:
             group.pop("step", None)
-        if self.is_adam:  # megatron-core 0.16 cannot save a state that is still empty
+        if self.is_adam:  # so that there is a state to save, or to load into, before the first step
             for main in self._main_parameters():
                 state = {}
                 if isinstance(self._inner, torch.optim.Adam):
@@ -72,12 +79,23 @@ class DistributedOptimizer:
         self.ddp.zero_grad_buffer()
         self._chain.zero_grad()
 
+    def wait_for_weights(self) -> None:
+        """Collective. After a step, a rank has new weights only for its own shard, until the others' are gathered."""
+        if self.ddp.ddp_config.overlap_param_gather:
+            for bucket_group in reversed(self.ddp.bucket_groups):  # in the order of the forward pass
+                bucket_group.finish_param_sync()
+
     @torch.no_grad()
-    def step(self, loss: float, lr_factor: float) -> float:
-        """Collective. Returns the gradient's norm before clipping."""
+    def own_squared_norm(self) -> Tensor:
+        """Call this before `step`. Its sum over all ranks is the gradient's squared norm. It stays on the device."""
         self._chain.prepare_grads()
-        grad_norm = float(self._chain.get_grad_norm())
-        check_finite(loss, grad_norm)
+        is_first_copy = self.is_adam or self._groups.dp_cp.rank() == 0
+        gradients = [main.grad for main in self._main_parameters() if is_first_copy and self._counts_once(main)]
+        return torch.nn.utils.get_total_norm(cast(list[Tensor], gradients)).double().square()
+
+    @torch.no_grad()
+    def step(self, grad_norm: float, lr_factor: float) -> None:
+        """Collective."""
         self._set_hyperparameters(lr_factor)
         max_norm = self._training.gradient_clip
         if max_norm and grad_norm > max_norm:
@@ -86,7 +104,6 @@ class DistributedOptimizer:
                 main.grad.mul_(max_norm / (grad_norm + 1e-6))
         self._undo_offload()
         self._chain.step_with_ready_grads()
-        return grad_norm
 
     def offload(self) -> None:
         """Move Adam's moments to host memory. They move back when they are next needed."""
@@ -94,6 +111,7 @@ class DistributedOptimizer:
             _move_moments(state, torch.device("cpu"))
 
     def snapshot(self) -> RankSnapshot:
+        self.wait_for_weights()
         group_steps = [group.get("step", 0) for group in self._inner.param_groups]
         return RankSnapshot(host_copy(self._tensors_changed_by_a_step()), group_steps)
 
@@ -103,19 +121,56 @@ class DistributedOptimizer:
         for group, step in zip(self._inner.param_groups, snapshot.group_steps, strict=True):
             group["step"] = step
 
-    def save(self, folder: Path) -> None:
-        """Collective."""
-        if self._has_state:
-            self._undo_offload()
-            save_sharded(self._sharded_state(loading=False), folder)
+    @property
+    def state_kinds(self) -> tuple[str, ...]:
+        """The float32 tensors that there are for each parameter. SGD's only state is its copy of bf16 weights."""
+        if self.is_adam:
+            return (_MAIN, "exp_avg", "exp_avg_sq")
+        return (_MAIN,) if self._model.config.bf16 else ()
 
-    def load(self, folder: Path) -> None:
+    @property
+    def steps(self) -> int:
+        """torch's Adam counts its steps for each parameter, and Transformer Engine's for each group of them."""
+        counters = [*self._inner.state.values(), *self._inner.param_groups]
+        return max(int(counter.get("step", 0)) for counter in counters)
+
+    def set_steps(self, steps: int) -> None:
+        if isinstance(self._inner, torch.optim.Adam):
+            for state in self._inner.state.values():
+                state["step"].fill_(steps)
+        else:
+            for group in self._inner.param_groups:
+                group["step"] = steps
+
+    def gather_state(self, kind: str, parameter: Tensor) -> Tensor:
+        """Collective over the data- and context-parallel ranks. The result has the parameter's shape."""
+        whole = torch.zeros_like(parameter, dtype=torch.float32)
+        if own := self._own_state(kind, parameter):
+            span, part = own
+            whole.view(-1)[span] = part
+        if self.is_adam:  # as integers, the sum keeps the sign of a zero
+            dist.all_reduce(whole.view(torch.int32), group=self._groups.dp_cp)
+        return whole
+
+    def set_state(self, kind: str, parameter: Tensor, whole: Tensor) -> None:
+        if own := self._own_state(kind, parameter):
+            span, part = own
+            part.copy_(whole.view(-1)[span])
+
+    def load_format_1(self, folder: Path) -> None:
         """Collective."""
-        if self._has_state:
-            self._undo_offload()
-            with self._loading_step_counts_correctly():
-                state = load_sharded(self._sharded_state(loading=True), folder)
-                self._chain.load_state_dict(state["optimizer"])
+        self._undo_offload()
+        load_dist_checkpoint(self._chain, self.ddp, folder)
+
+    def _own_state(self, kind: str, parameter: Tensor) -> tuple[slice, Tensor] | None:
+        """The span of the flattened parameter that this rank updates, if any, and a view of its state there."""
+        if not self.is_adam:
+            return slice(None), vars(parameter)["main_param"].detach().view(-1)
+        if parameter not in self._wrapper.model_param_gbuf_map:
+            return None
+        span = self._wrapper._get_model_param_range_map(parameter)["param"]
+        state = self._wrapper._get_main_param_and_optimizer_states(parameter)
+        return slice(span.start, span.end), state["param" if kind == _MAIN else kind].detach()
 
     def _build_chain(self, has_head: bool) -> ChainedOptimizer:
         optim = self._training.optim
@@ -148,6 +203,11 @@ class DistributedOptimizer:
             group["betas"] = tuple(optim.betas)
             group["eps"] = optim.eps
 
+    def _counts_once(self, main: Tensor) -> bool:
+        """False for the last stage's copy of tied embeddings, and for later copies of a weight that is not split."""
+        is_split = getattr(main, "tensor_model_parallel", False)
+        return not getattr(main, "shared", False) and (is_split or self._groups.tp.rank() == 0)
+
     def _undo_offload(self) -> None:
         for main, state in self._inner.state.items():
             _move_moments(state, main.device)
@@ -162,49 +222,6 @@ class DistributedOptimizer:
             for name, tensor in self._inner.state.get(main, {}).items():
                 tensors[f"{i}/{name}"] = tensor
         return {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
-
-    @property
-    def _has_state(self) -> bool:
-        return self.is_adam or self._model.config.bf16  # SGD's only state is its float32 copy of bf16 weights
-
-    def _sharded_state(self, loading: bool) -> ShardedStateDict:
-        metadata = {"distrib_optim_sharding_type": "fully_reshardable", "dp_cp_group": self._groups.dp_cp}
-        model_state = self._model.sharded_state_dict(metadata=metadata)
-        return {"optimizer": self._chain.sharded_state_dict(model_state, loading and self.is_adam, metadata=metadata)}
-
-    def _save_buckets_with_their_padding(self) -> None:
-        """megatron-core 0.16 saves the buckets joined without their padding, then reads at offsets that include it.
-
-        With tied embeddings under pipeline parallelism there are two buckets, and the checkpoint is silently scrambled.
-        """
-        for buffer in self.ddp.buffers:
-            buffer.numel_unpadded = buffer.numel
-            for bucket in buffer.buckets:
-                bucket.numel_unpadded = bucket.grad_data.numel()
-
-    @contextmanager
-    def _loading_step_counts_correctly(self) -> Iterator[None]:
-        """Works around two faults that megatron-core 0.16 has when it loads the state of torch's Adam.
-
-        It drops `step` and then looks it up. And it gives all parameters one shared `step` tensor, which each of them
-        would then increment.
-        """
-        if not isinstance(self._inner, torch.optim.Adam):
-            yield
-            return
-        get_state = self._wrapper._get_main_param_and_optimizer_states
-        set_state = self._wrapper._set_main_param_and_optimizer_states
-
-        def set_state_keeping_step(parameter: Tensor, loaded: dict[str, Tensor]) -> None:
-            set_state(parameter, get_state(parameter) | loaded)
-
-        self._wrapper._set_main_param_and_optimizer_states = set_state_keeping_step
-        try:
-            yield
-        finally:
-            del self._wrapper._set_main_param_and_optimizer_states
-        for state in self._inner.state.values():
-            state["step"] = state["step"].clone()
 
 
 def _move_moments(state: dict[str, Tensor], device: torch.device) -> None:

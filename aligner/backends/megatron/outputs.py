@@ -1,6 +1,6 @@
 """One micro-batch on one rank: the tokens that go in and, on the last stage, the outputs that `Row` describes.
 
-Shapes: B rows, S of this rank's positions, H hidden channels, N positions that are read, C outputs per position.
+Shapes: T of this rank's tokens, H hidden channels, N positions that are read, C outputs per position.
 """
 
 import math
@@ -16,41 +16,46 @@ from torch import Tensor
 
 from aligner.backends.chunks import in_chunks
 from aligner.backends.interfaces import Row
-from aligner.backends.megatron.groups import zigzag_positions
+from aligner.backends.megatron.groups import zigzag_spans
 from aligner.backends.megatron.model import MegatronModel
+from aligner.backends.packed_rows import PackAttention, PackedRows
 from aligner.backends.spec import ModelSpec
+from aligner.to_device import to_device
 
 
-class PaddedMicroBatch:
-    """This context-parallel rank's positions of some rows.
-
-    The rows are padded on the right, because megatron-core's RoPE ignores position ids.
-    """
+class PackedMicroBatch:
+    """This context-parallel rank's tokens of some packed rows."""
 
     def __init__(
         self, rows: Sequence[Row], spec: ModelSpec, groups: ProcessGroupCollection, device: torch.device
     ) -> None:
         self._spec = spec
         self._groups = groups
-        width = _padded_width(max(len(row.tokens) for row in rows), spec)
-        tokens = np.zeros((len(rows), width), np.int64)
-        targets = np.zeros((len(rows), width), np.int64)
-        output_index = np.full((len(rows), width), -1)  # each position's index among the N outputs, or -1 if unread
-        self._num_outputs = 0
-        for i, row in enumerate(rows):
-            read = slice(row.first, len(row.tokens))
-            tokens[i, : len(row.tokens)] = row.tokens
-            if row.targets is not None:
-                targets[i, read] = row.targets
-            output_index[i, read] = np.arange(self._num_outputs, self._num_outputs + row.num_outputs)
-            self._num_outputs += row.num_outputs
-        positions = zigzag_positions(width, spec.layout.context, groups.cp.rank())
-        self.tokens = torch.as_tensor(tokens)[:, positions].to(device)  # [B, S], as are the next two
-        self._targets = torch.as_tensor(targets)[:, positions].to(device)
-        self._output_index = torch.as_tensor(output_index)[:, positions].to(device)
+        pack = PackedRows([row.tokens for row in rows], _length_multiple(spec))
+        spans = [zigzag_spans(len(pack.tokens), spec.layout.context, rank) for rank in range(spec.layout.context)]
+        by_rank = np.stack([np.concatenate([np.arange(s.start, s.stop) for s in own]) for own in spans])
+        own_indices = by_rank[groups.cp.rank()]
+        self.tokens = to_device(pack.tokens[own_indices], device, torch.int64)
+        self.positions = to_device(pack.positions[own_indices], device)
+        places = by_rank.flatten().argsort()  # of each of the pack's tokens, when the ranks' tokens are joined
+        self.attention = PackAttention(pack, device, spans[groups.cp.rank()], places)
+
+        ranks, places_in_rank = np.divmod(places[pack.indices_from([row.first for row in rows])], len(own_indices))
+        own_outputs = np.flatnonzero(ranks == groups.cp.rank())
+        self._num_outputs = len(ranks)
+        self._own_outputs = to_device(own_outputs, device)  # which of the N outputs this rank computes
+        self._read_at = to_device(places_in_rank[own_outputs], device)  # and from which of its tokens
+        if spec.files.purpose == "policy":
+            targets = np.concatenate([np.asarray(row.targets) for row in rows])
+            self._targets = to_device(targets[own_outputs], device, torch.int64)
+
+    def hidden_shape(self, hidden_size: int) -> list[int]:
+        """Of what one pipeline stage sends to the next."""
+        layout = self._spec.layout
+        return [len(self.tokens) // (layout.tensor if layout.sequence_parallel else 1), 1, hidden_size]
 
     def outputs(self, model: MegatronModel, hidden: Tensor) -> Tensor:
-        """Collective. From this rank's hidden states [S, B, H] to all the outputs [N, C], in order."""
+        """Collective. From this rank's hidden states [T, 1, H] to all the outputs [N, C], in order."""
         is_policy = self._spec.files.purpose == "policy"
         if self._spec.layout.sequence_parallel:
             # Each tensor-parallel rank has a part of an LM head, so the gradients are summed over the ranks. Under a
@@ -58,14 +63,13 @@ class PaddedMicroBatch:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=is_policy, group=self._groups.tp
             )
-        is_read = self._output_index >= 0
-        hidden = hidden.transpose(0, 1)[is_read]
+        hidden = hidden.squeeze(1).index_select(0, self._read_at)
         if is_policy:
-            local_outputs = self._policy_outputs(model, hidden, self._targets[is_read])
+            local_outputs = self._policy_outputs(model, hidden, self._targets)
         else:
             local_outputs = torch.nn.functional.linear(hidden.float(), model.output_layer.weight.float())
         outputs = local_outputs.new_zeros(self._num_outputs, local_outputs.shape[1])
-        outputs = outputs.index_copy(0, self._output_index[is_read], local_outputs)
+        outputs = outputs.index_copy(0, self._own_outputs, local_outputs)
         # The context-parallel ranks combine their outputs by a sum whose backward pass is the identity. With a true
         # gather, each gradient would be counted once for every rank's loss.
         return tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, group=self._groups.cp)
@@ -73,8 +77,8 @@ class PaddedMicroBatch:
     def _policy_outputs(self, model: MegatronModel, hidden: Tensor, targets: Tensor) -> Tensor:
         """Collective. `hidden` has one row for each of this rank's positions that is read."""
         if not self._spec.layout.sequence_parallel:
-            # This sums the gradients over the tensor-parallel ranks. It must come after the transpose: given a gradient
-            # that is not contiguous, megatron-core 0.16 sums a copy and returns the original.
+            # This sums the gradients over the tensor-parallel ranks. Its gradient must be contiguous: otherwise
+            # megatron-core 0.16 sums a copy and returns the original.
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self._groups.tp)
         if model.share_embeddings_and_output_weights:
             weight = model.shared_embedding_or_output_weight()
@@ -110,14 +114,13 @@ class PaddedMicroBatch:
         return logits - max_logit
 
 
-def _padded_width(longest_row: int, spec: ModelSpec) -> int:
+def _length_multiple(spec: ModelSpec) -> int:
     multiple = 1
     if spec.layout.context > 1:
         multiple *= 2 * spec.layout.context  # each rank takes two chunks
     if spec.layout.sequence_parallel:
         multiple *= spec.layout.tensor
-    multiple = math.lcm(multiple, spec.width_multiple)
-    return math.ceil(longest_row / multiple) * multiple
+    return math.lcm(multiple, spec.width_multiple)
 
 
 def _pick_or_zero(logits: Tensor, columns: Tensor) -> Tensor:

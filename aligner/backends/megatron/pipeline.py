@@ -1,128 +1,170 @@
-"""Runs a batch through megatron-core's pipeline schedule, and gives every rank all of the results."""
+"""Runs a replica's rows through megatron-core's pipeline schedule."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
-from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from aligner.backends.device_outputs import DeviceOutputs
-from aligner.backends.interfaces import Loss, Row
+from aligner.backends.interfaces import Loss, Row, same_rows
 from aligner.backends.megatron.model import MegatronModel
-from aligner.backends.megatron.outputs import PaddedMicroBatch
-from aligner.backends.micro_batches import (
-    balance_over_ranks,
-    padded_micro_batches,
-    paired_micro_batches,
-)
+from aligner.backends.megatron.outputs import PackedMicroBatch
+from aligner.backends.micro_batches import packed_micro_batches, paired_micro_batches
 from aligner.backends.spec import ModelSpec
-from aligner.distributed.world import World, broadcast
+from aligner.distributed.device import ComputeDevice
+from aligner.distributed.world import broadcast
 
 _LossReport = tuple[Tensor, Tensor, dict[str, Tensor]]  # as the schedule wants it: loss, token count and metrics
 
 
-@dataclass
-class PipelineResult:
-    outputs: dict[int, np.ndarray] = field(default_factory=dict)  # by row index
-    loss: float = 0.0
+@dataclass(frozen=True)
+class StagePass:
+    """One micro-batch's forward pass through this stage, with its autograd graph."""
 
-    def in_row_order(self) -> list[np.ndarray]:
-        """Only for a result that has every row of the batch."""
-        return [self.outputs[i] for i in range(len(self.outputs))]
+    rows: list[Row]
+    received: Tensor | None  # from the stage before
+    result: Tensor  # the hidden states or, on the last stage, the outputs
 
 
 @dataclass(frozen=True)
+class PipelineResult:
+    """Both are still on the device. On any stage but the last, there are no outputs and the loss is 0."""
+
+    outputs: DeviceOutputs
+    loss: Tensor
+
+
 class PipelineRunner:
-    """A *replica* is one data-parallel copy of the model, spread over tensor, pipeline and context-parallel ranks."""
+    def __init__(
+        self, spec: ModelSpec, compute: ComputeDevice, groups: ProcessGroupCollection, model: MegatronModel
+    ) -> None:
+        self.wait_for_weights: Callable[[], None] = lambda: None  # for a model whose weights are gathered as it runs
+        self._spec = spec
+        self._compute = compute
+        self._groups = groups
+        self._model = model
+        self._precomputed: StagePass | None = None
 
-    spec: ModelSpec
-    world: World
-    groups: ProcessGroupCollection
-    model: MegatronModel
-
-    def local_micro_batches(self, rows: Sequence[Row], max_rows: int | None, pairs: bool) -> list[list[int]]:
-        """The row indices of each micro-batch of this rank's replica. With `pairs`, `max_rows` counts pairs.
-
-        A replica with no rows gets one empty micro-batch, because it must still take part in the collectives.
-        """
-        layout = self.spec.layout
-        replica = self.groups.dp.rank()
-        max_tokens = (self.spec.micro_batch_tokens or self.world.compute.micro_batch_tokens) * layout.context
-        local_rows = balance_over_ranks([len(row.tokens) for row in rows], layout.data)[replica]
+    def micro_batches(self, rows: Sequence[Row], max_rows: int | None, pairs: bool) -> list[list[int]]:
+        """The row indices of each micro-batch. With `pairs`, `max_rows` counts pairs."""
+        layout = self._spec.layout
+        max_tokens = (self._spec.micro_batch_tokens or self._compute.micro_batch_tokens) * layout.context
         if max_rows is None and layout.pipeline > 1:  # two micro-batches per stage keep every stage busy
-            count = len(local_rows) // 2 if pairs else len(local_rows)
+            count = len(rows) // 2 if pairs else len(rows)
             max_rows = max(1, count // (2 * layout.pipeline))
         if pairs:
-            micro_batches = paired_micro_batches(rows, layout.data, max_tokens, max_rows)[replica]
-        else:
-            local_indices = padded_micro_batches([rows[i].tokens for i in local_rows], max_tokens, max_rows)
-            micro_batches = [[local_rows[i] for i in members] for members in local_indices]
-        return micro_batches or [[]]
+            return paired_micro_batches(rows, max_tokens, max_rows)
+        return packed_micro_batches([row.tokens for row in rows], max_tokens, max_rows)
 
-    def forward(self, rows: Sequence[Row], micro_batches: list[list[int]]) -> PipelineResult:
-        """Collective. Every rank gets every row's outputs."""
-        return self._gather(self._run_schedule(rows, micro_batches, self.model, loss=None))
+    def forward(self, rows: Sequence[Row], micro_batches: list[list[int]]) -> dict[int, np.ndarray]:
+        """Collective. Returns the outputs by row index."""
+        result = self._run_schedule(rows, micro_batches, self._model, self._stage_pass, loss=None)
+        return self.from_last_stage(result.outputs.read())
+
+    def precompute(self, rows: Sequence[Row], members: list[int]) -> dict[int, np.ndarray]:
+        """Collective. The same for one micro-batch, whose graph is kept for `forward_backward`."""
+        self.drop_precomputed()
+
+        def keep_pass(own_rows: list[Row], batch: PackedMicroBatch) -> StagePass:
+            self._precomputed = self._stage_pass(own_rows, batch)
+            return self._precomputed
+
+        result = self._run_schedule(rows, [members], self._model, keep_pass, loss=None)
+        return self.from_last_stage(result.outputs.read())
+
+    def drop_precomputed(self) -> None:
+        self._precomputed = None
 
     def forward_backward(
-        self, rows: Sequence[Row], micro_batches: list[list[int]], loss: Loss, ddp: DistributedDataParallel
+        self, rows: Sequence[Row], micro_batches: list[list[int]], loss: Loss, ddp: nn.Module
     ) -> PipelineResult:
-        """Collective. Every rank also gets the whole loss, and the gradients are summed over all replicas."""
-        return self._gather(self._run_schedule(rows, micro_batches, ddp, loss))
+        """Collective. The gradients are summed over all replicas."""
+        return self._run_schedule(rows, micro_batches, ddp, self._reused_or_new_pass, loss)
+
+    def from_last_stage(self, outputs: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """Collective. Gives every stage the last one's outputs."""
+        return broadcast(outputs, self._groups.pp, source=self._spec.layout.pipeline - 1)
 
     def _run_schedule(
-        self, rows: Sequence[Row], micro_batches: list[list[int]], module: nn.Module, loss: Loss | None
+        self,
+        rows: Sequence[Row],
+        micro_batches: list[list[int]],
+        module: nn.Module,
+        run_stage: Callable[[list[Row], PackedMicroBatch], StagePass],
+        loss: Loss | None,
     ) -> PipelineResult:
-        """Collective. Returns this replica's results on its last stage, and an empty result on the other stages."""
-        own_outputs = DeviceOutputs(rows)
-        own_loss = torch.zeros((), dtype=torch.float64, device=self.world.compute.device)
+        device = self._compute.device
+        config = self._model.config
+        result = PipelineResult(DeviceOutputs(rows), torch.zeros((), dtype=torch.float64, device=device))
+        batches = [
+            PackedMicroBatch([rows[i] for i in members], self._spec, self._groups, device) for members in micro_batches
+        ]
 
-        def forward_step(
-            queue: Iterator[list[int]], stage: nn.Module
-        ) -> tuple[Tensor, Callable[[Tensor], _LossReport]]:
-            members = next(queue)
-            # An empty micro-batch runs on a filler row, which adds nothing to the outputs or the loss.
-            batch_rows = [rows[i] for i in members] if members else [rows[0]]
-            batch = PaddedMicroBatch(batch_rows, self.spec, self.groups, self.world.compute.device)
-            hidden = stage(batch.tokens, position_ids=None, attention_mask=None)
-            return hidden, partial(loss_on_last_stage, batch, members)
+        def forward_step(queue: Iterator[int], _: nn.Module) -> tuple[Tensor, Callable[[Tensor], _LossReport]]:
+            index = next(queue)
+            members = micro_batches[index]
+            return run_stage([rows[i] for i in members], batches[index]).result, partial(loss_on_last_stage, members)
 
-        def loss_on_last_stage(batch: PaddedMicroBatch, members: list[int], hidden: Tensor) -> _LossReport:
-            outputs = batch.outputs(self.model, hidden)
-            loss_share = loss(outputs, members) if loss and members else 0 * outputs.sum()
-            own_outputs.add(outputs, members)
-            own_loss.add_(loss_share.detach())
-            # A count of 0 tokens keeps megatron-core from dividing: the loss is a share of the mean already.
-            token_count = torch.zeros((), dtype=torch.int, device=loss_share.device)
-            return loss_share, token_count, {}
+        def loss_on_last_stage(members: list[int], outputs: Tensor) -> _LossReport:
+            loss_share = loss(outputs, members) if loss else outputs.new_zeros(())
+            result.outputs.add(outputs, members)
+            result.loss.add_(loss_share.detach())
+            return loss_share, torch.zeros((), dtype=torch.int, device=device), {}
 
-        schedule = get_forward_backward_func(pp_size=self.spec.layout.pipeline, vp_size=None)
+        shapes = [batch.hidden_shape(config.hidden_size) for batch in batches]
+        schedule = get_forward_backward_func(pp_size=self._spec.layout.pipeline, vp_size=None)
         schedule(
             forward_step_func=forward_step,
-            data_iterator=iter(micro_batches),
+            data_iterator=iter(range(len(batches))),
             model=[module],
-            num_microbatches=len(micro_batches),
-            seq_length=1,  # this and the next are placeholders: stages exchange each micro-batch's shape as it runs
+            num_microbatches=len(batches),
+            seq_length=1,  # this and the next are placeholders, as each micro-batch has its own shape
             micro_batch_size=1,
             forward_only=loss is None,
-            p2p_communicator=P2PCommunicator(self.groups.pp, self.model.config),
-            pg_collection=self.groups,
+            p2p_communicator=_KnownShapes(self._groups, config, shapes),
+            pg_collection=self._groups,
         )
-        outputs, (total_loss,) = own_outputs.read_with(own_loss)
-        return PipelineResult(outputs, total_loss)
+        return result
 
-    def _gather(self, local: PipelineResult) -> PipelineResult:
-        """Collective. The last stages exchange their results, then send them to every stage, the middle ones too."""
-        by_replica: dict[int, PipelineResult] = {}
-        if self.model.post_process:
-            by_replica = self.world.all_gather_dicts({self.groups.dp.rank(): local}, self.groups.dp)
-        by_replica = broadcast(by_replica, self.groups.pp, source=self.spec.layout.pipeline - 1)
-        return PipelineResult(
-            outputs={i: output for result in by_replica.values() for i, output in result.outputs.items()},
-            loss=sum(result.loss for result in by_replica.values()),
-        )
+    def _stage_pass(self, rows: list[Row], batch: PackedMicroBatch) -> StagePass:
+        hidden = self._model(batch.tokens, batch.positions, batch.attention)
+        self.wait_for_weights()  # the head's weight is read outside its module, so no hook waits for it
+        result = batch.outputs(self._model, hidden) if self._model.post_process else hidden
+        return StagePass(rows, self._model.decoder.input_tensor, result)
+
+    def _reused_or_new_pass(self, rows: list[Row], batch: PackedMicroBatch) -> StagePass:
+        precomputed = self._precomputed
+        self.drop_precomputed()
+        if precomputed is None or not same_rows(precomputed.rows, rows):
+            del precomputed  # frees its activations before new ones are made
+            return self._stage_pass(rows, batch)
+        if precomputed.received is not None:
+            # The stage before has sent the same states again, and the schedule looks for their gradient on that copy.
+            precomputed.received.register_hook(partial(_set_gradient, self._model.decoder.input_tensor))
+        return precomputed
+
+
+class _KnownShapes(P2PCommunicator):
+    """Every stage has the rows. megatron-core would send each micro-batch's shape, and read it from the device."""
+
+    def __init__(self, groups: ProcessGroupCollection, config: TransformerConfig, shapes: list[list[int]]) -> None:
+        super().__init__(groups.pp, config)
+        self._activations = deque(shapes)
+        self._gradients = deque(shapes)
+
+    def _communicate_shapes(
+        self, send_next: Tensor | None, send_prev: Tensor | None, recv_prev: bool, recv_next: bool
+    ) -> tuple[list[int], list[int]]:
+        return self._activations.popleft() if recv_prev else [], self._gradients.popleft() if recv_next else []
+
+
+def _set_gradient(tensor: Tensor, gradient: Tensor) -> None:
+    tensor.grad = gradient.contiguous()

@@ -53,12 +53,7 @@ class DecodeLoop:
     interrupt: Callable[[], None]  # called before every step; it raises to abandon the generation
 
     def generate(self, requests: Sequence[GenerationRequest], max_rows: int | None) -> list[Completion]:
-        # The longest prompts go first, so that a padded batch wastes little. Equal prompts go side by side, so that
-        # they share their prefill.
-        order = sorted(range(len(requests)), key=lambda i: (-len(requests[i].prompt), requests[i].prompt.tobytes()))
-        own_share = order[self.model.replica :: self.model.replicas]
-        own_completions = self._decode(requests, own_share, max_rows)
-        completions = self.model.gather_results(own_completions)
+        completions = self._decode(requests, decoding_order(requests), max_rows)
         return [completions[i] for i in range(len(requests))]
 
     def _decode(
@@ -105,6 +100,11 @@ class DecodeLoop:
             if reason or len(row.logprobs) == self.rules.max_length:
                 completions[row.index] = row.completion(reason or "length")
         return completions
+
+
+def decoding_order(requests: Sequence[GenerationRequest]) -> list[int]:
+    """The longest prompts go first, so that a padded batch wastes little. Equal ones then share their prefill."""
+    return sorted(range(len(requests)), key=lambda i: (-len(requests[i].prompt), requests[i].prompt.tobytes()))
 
 
 def _compacted(running: Sequence[bool]) -> list[int]:

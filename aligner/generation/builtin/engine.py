@@ -9,7 +9,7 @@ from aligner.backends.collective import CollectiveBackend
 from aligner.backends.interfaces import GenerationBackend
 from aligner.background import completed
 from aligner.distributed.device import using_threads
-from aligner.generation.builtin.decode_loop import DecodeLoop, DecodeRules
+from aligner.generation.builtin.decode_loop import DecodeLoop, DecodeRules, decoding_order
 from aligner.generation.engine_api import Completion, GenerationJob, GenerationRequest, Timer
 from aligner.rollouts.metrics import Metrics
 
@@ -42,19 +42,30 @@ class BuiltinEngine:
         """One completion per request, in order."""
         # If rank 0 alone left the loop, the other ranks would wait for it for ever.
         interrupt = self.interrupt if self.backend.num_ranks == 1 else _never_interrupt
-        generate = partial(
-            generate_on_this_rank,
-            rules=self.rules,
-            requests=requests,
-            max_rows=max_rows,
-            threads=self.threads,
-            interrupt=interrupt,
-        )
-        return self.backend.on_every_rank(generate)
+        return generate_on_replicas(self.backend, self.rules, requests, max_rows, self.threads, interrupt)
 
 
 def _never_interrupt() -> None:
     pass
+
+
+def generate_on_replicas(
+    backend: CollectiveBackend,
+    rules: DecodeRules,
+    requests: Sequence[GenerationRequest],
+    max_rows: int | None,
+    threads: int,
+    interrupt: Callable[[], None] = _never_interrupt,
+) -> list[Completion]:
+    replicas = backend.layout.generation_replicas
+    order = decoding_order(requests)
+    shares = [order[i :: len(replicas)] for i in range(len(replicas))]
+    generate = partial(generate_on_this_rank, rules=rules, max_rows=max_rows, threads=threads, interrupt=interrupt)
+    calls = [partial(generate, requests=[requests[i] for i in share]) for share in shares]
+    completions: dict[int, Completion] = {}
+    for share, own in zip(shares, backend.on_replicas(calls, replicas), strict=True):
+        completions |= zip(share, own, strict=True)
+    return [completions[i] for i in range(len(requests))]
 
 
 def generate_on_this_rank(
@@ -65,6 +76,6 @@ def generate_on_this_rank(
     threads: int,
     interrupt: Callable[[], None] = _never_interrupt,
 ) -> list[Completion]:
-    """Collective. Each rank decodes its share of the requests, and all of them return every completion."""
+    """Collective. `requests` are those of this rank's replica."""
     with using_threads(threads), backend.generation_model() as model:
         return DecodeLoop(model, rules, interrupt).generate(requests, max_rows)

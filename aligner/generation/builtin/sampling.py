@@ -8,6 +8,7 @@ from torch import Tensor
 
 from aligner.config.actor import SamplingConfig
 from aligner.errors import NonFinite
+from aligner.to_device import to_device
 
 _FIXED_POINT_ONE = 2.0**52  # so every sum of probabilities is exact in float64
 
@@ -43,7 +44,7 @@ class Sampler:
         if penalty == 1:
             return
         by_row = [np.unique(tokens) + row * scores.shape[1] for row, tokens in enumerate(seen)]
-        seen_indices = torch.as_tensor(np.concatenate(by_row), device=scores.device)
+        seen_indices = to_device(np.concatenate(by_row), scores.device)
         seen_scores = scores.view(-1)[seen_indices]
         scores.view(-1)[seen_indices] = torch.where(seen_scores > 0, seen_scores / penalty, seen_scores * penalty)
 
@@ -79,7 +80,7 @@ def _draw(probabilities: Tensor, uniforms: Sequence[float]) -> Tensor:
     """Inverse transform sampling. torch.multinomial cannot take a separate source of randomness for each row."""
     # The sum is in float64, or the long tail's tiny probabilities would vanish in it.
     cumulative = _cumsum(probabilities, torch.float64)
-    thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+    thresholds = to_device(uniforms, cumulative.device, torch.float64)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
     return tokens.clamp(max=probabilities.shape[1] - 1)  # only NaNs lead past the end, and `read_samples` reports them
 

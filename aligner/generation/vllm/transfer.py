@@ -4,7 +4,7 @@ import shutil
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -16,10 +16,9 @@ from aligner.files import cannot_write
 from aligner.generation.vllm.description import MODEL_NAME
 from aligner.generation.vllm.replica import Replica
 from aligner.storage.full_disk import SpaceWait, check_space
-from aligner.tensor_files import write_tensors
+from aligner.tensor_files import NamedTensors, write_tensors
 
 CHUNK_BYTES = 2**27  # about as much of the weights as the actor holds at a time, apart from its own share
-NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 class SentWeights(ABC):
@@ -92,7 +91,7 @@ class FileTransfer:
                 check_space(folder, self._policy.checkpoint_bytes(with_optimizer=False), "the generator's adapter")
                 self._policy.save_weights(folder)
             else:
-                send_in(self._dtype, self._policy, lambda each: write_tensors(each, folder, "model", True, CHUNK_BYTES))
+                send_in(self._dtype, self._policy, lambda each: write_tensors(each, folder, "model", CHUNK_BYTES))
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise cannot_write(folder, error) if isinstance(error, OSError) else error from None

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
-import torch
 
 from aligner.backends.hf.cpu import kernels
-from aligner.backends.hf.packing import PackedRows
+from aligner.backends.packed_rows import PackedRows
 from tests.backends.test_scoring import SAMPLES
 from tests.support import backends, tiny
 
@@ -21,4 +20,4 @@ def test_the_lm_head_sees_response_positions_only(tmp_path, monkeypatch, kind):
 
 def test_a_shared_prompt_is_packed_once():
     rows = [np.array([1, 3, 4, 5, 6, last]) for last in (7, 8, 9)]
-    assert PackedRows(rows, torch.device("cpu")).tokens.tolist() == [1, 3, 4, 5, 6, 7, 8, 9]
+    assert PackedRows(rows).tokens.tolist() == [1, 3, 4, 5, 6, 7, 8, 9]

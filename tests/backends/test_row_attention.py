@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from aligner.backends.hf import row_attention
+from aligner.backends import row_attention
 from aligner.backends.interfaces import Row
 from tests.backends.hf.test_training import SGD, raise_logprobs
 from tests.support import backends, plain, tiny

@@ -1,13 +1,16 @@
 """Attention within each of the rows that lie end to end in a pack."""
 
+import inspect
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+
+from aligner.to_device import to_device
 
 _LARGEST_FLASH_HEAD = 256
 
@@ -45,7 +48,9 @@ class RowAttention:
     def _in_one_row(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         query_length = query.shape[2]
         key_length = key.shape[2]
-        mask = None if query_length == key_length else causal_lower_right(query_length, key_length)
+        mask = None
+        if query_length != key_length:
+            mask = query.new_ones(query_length, key_length, dtype=torch.bool).tril(key_length - query_length)
         return scaled_dot_product_attention(
             query,
             key,
@@ -60,6 +65,9 @@ class RowAttention:
         from torch.nn.attention.varlen import varlen_attn  # at the top, it would delay every start on a CPU
 
         query_starts, key_starts = self._starts
+        # The kernel always takes fewer key heads than query heads. Later versions of torch ask for this flag first.
+        has_flag = "enable_gqa" in inspect.signature(varlen_attn).parameters
+        grouped: dict[str, Any] = {"enable_gqa": True} if has_flag else {}
         output = varlen_attn(
             query[0].transpose(0, 1).contiguous(),
             key[0].transpose(0, 1).contiguous(),
@@ -70,7 +78,7 @@ class RowAttention:
             max(self._key_lengths),
             scale=scale,
             window_size=(-1, 0) if self._causal else (-1, -1),  # FlashAttention aligns a row's last query and last key
-            enable_gqa=query.shape[1] != key.shape[1],
+            **grouped,
         )
         assert isinstance(output, Tensor)
         return output[None]
@@ -79,6 +87,6 @@ class RowAttention:
     def _starts(self) -> list[Tensor]:
         """Where each row's queries start, and where its keys do. Both end with their total."""
         return [
-            torch.as_tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=self._device)
+            to_device(np.cumsum([0, *lengths]), self._device, torch.int32)
             for lengths in (self._query_lengths, self._key_lengths)
         ]
