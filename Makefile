@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= -n 2 --dist loadfile
+OLDEST_PYTHON ?= python3.12
 TRL_VERSION := 1.20.0
 RUN_DIR ?= runs/sentiment-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install quickstart lint test test-all test-vllm test-gpu test-nemo bench bench-engines bench-server bench-growth
+.PHONY: install quickstart lint test test-all test-vllm test-gpu test-oldest test-nemo bench bench-gpu bench-engines bench-server bench-growth
 
 install: $(VENV)/.installed $(VENV)/trl/trl-$(TRL_VERSION).dist-info
 
@@ -43,6 +44,19 @@ test-gpu: install
 	TEST_ON_GPU=1 $(BIN)/pytest tests/backends/test_layouts.py tests/backends/hf/test_optimizer_offload.py tests/launch/test_layouts.py \
 		tests/selftest/test_main.py -m 'not vllm'
 
+.venv-oldest/image/.installed: tests/oldest-image.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest/image
+	.venv-oldest/image/bin/pip install --quiet --requirement $<
+	touch $@
+
+# aligner is installed as on a cluster: from the offline bundle, beside an image.
+test-oldest: .venv-oldest/image/.installed
+	rm -rf .venv-oldest/bundle .venv-oldest/env
+	.venv-oldest/image/bin/python examples/scripts/bundle.py .venv-oldest/bundle --extras math megatron wandb
+	.venv-oldest/image/bin/python .venv-oldest/bundle/install.py .venv-oldest/env
+	.venv-oldest/image/bin/pip install --quiet --no-deps --target .venv-oldest/env/trl trl==$(TRL_VERSION)
+	.venv-oldest/env/bin/python -m pytest $(WORKERS) -m 'not full and not vllm'
+
 # TRL needs numpy 2 and PyTriton numpy 1, so the peer has an environment of its own.
 .venv-trl/.installed: benchmarks/trl-requirements.txt
 	$(PYTHON) -m venv .venv-trl
@@ -51,6 +65,9 @@ test-gpu: install
 
 bench: install .venv-trl/.installed
 	$(BIN)/python benchmarks/versus_trl.py --trl-python .venv-trl/bin/python
+
+bench-gpu: install .venv-trl/.installed
+	$(BIN)/python benchmarks/gpu_versus_trl.py --trl-python .venv-trl/bin/python
 
 bench-engines: install
 	$(BIN)/python benchmarks/running_ahead.py

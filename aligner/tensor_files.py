@@ -19,7 +19,7 @@ _LENGTH_BYTES = 8  # a file starts with its header's length, and its data starts
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class LazyTensor:
     """A tensor in a safetensors file. Indexing it maps only that part, and the pages are released with the result."""
 
     file: Path | str
@@ -31,12 +31,12 @@ class StoredTensor:
             return file.get_slice(self.name)[index]
 
 
-def open_tensors(files: Iterable[Path | str]) -> dict[str, StoredTensor]:
+def open_tensors(files: Iterable[Path | str]) -> dict[str, LazyTensor]:
     stored = {}
     for path in files:
         with safe_open(path, "pt") as file:
             for name in list(file.keys()):
-                stored[name] = StoredTensor(path, name, tuple(file.get_slice(name).get_shape()))
+                stored[name] = LazyTensor(path, name, tuple(file.get_slice(name).get_shape()))
     return stored
 
 

@@ -23,7 +23,7 @@ def local_backend(spec: ModelSpec, world: World) -> RankBackend:
     if spec.layout.backend == "megatron":
         from aligner.backends.megatron.shims import import_megatron
 
-        import_megatron(on_cpu=world.compute.device.type == "cpu")
+        import_megatron(on_cpu=world.compute.device.type != "cuda")
         from aligner.backends.megatron.backend import MegatronBackend
 
         return MegatronBackend(spec, world)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aligner.digests import digest
 from aligner.distributed.world import World
-from aligner.tensor_files import NamedTensors, StoredTensor, host_bytes, open_tensors, stream_tensors
+from aligner.tensor_files import LazyTensor, NamedTensors, host_bytes, open_tensors, stream_tensors
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def write_optimizer(state: NamedTensors, placeholders: Mapping[str, Tensor], fol
     world.barrier()
 
 
-def open_optimizer(folder: Path) -> dict[str, StoredTensor]:
+def open_optimizer(folder: Path) -> dict[str, LazyTensor]:
     return open_tensors(folder.glob("optimizer*.safetensors"))
 
 

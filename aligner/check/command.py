@@ -11,7 +11,7 @@ from aligner.config.required import quick_problems
 from aligner.config.run import RoleConfig, RunConfig
 from aligner.data.training_prompts import PromptData
 from aligner.errors import UserError, collect_problems, printable, raise_problems
-from aligner.serving.triton.requirements import check_shared_memory
+from aligner.serving.triton.requirements import check_triton_can_serve
 
 _MISSING_DATA_SYMPTOMS = ("No such file or directory", ": no prompt to use")
 
@@ -26,7 +26,7 @@ def check(config: RunConfig, roles: dict[str, RoleConfig], placed: dict[str, Rol
             check_role_can_start(role_config, cluster, inspection.files.get(role), prompts)
     if not cluster:
         with collect_problems(problems):
-            check_shared_memory(*roles)
+            check_triton_can_serve(*roles)
 
     if prompts:
         with collect_problems(problems):

@@ -2,6 +2,7 @@
 
 import math
 
+from aligner.backends.hf.generation_model import MAX_DECODE_ROWS
 from aligner.check.memory import (
     FLOAT32_BYTES,
     GIB,
@@ -28,7 +29,10 @@ _PYTHON_BYTES = 0.45 * GIB  # the interpreter with its libraries
 _TRITON_BYTES = 0.2 * GIB  # on the host
 _VLLM_BYTES = 2.0 * GIB  # on the host: the generator, and a replica's two processes
 _CUDA_BYTES = 1.0 * GIB  # its context and workspaces
+_CUDA_HOST_BYTES = 1.5 * GIB  # a guess at its libraries and NCCL's buffers, on the host
+_TENSORS_IN_TRANSIT = 2  # while a rank loads or saves
 _ALLOCATOR_FACTOR = 1.1  # the allocator holds more than the tensors use
+_USABLE_SHARE = 0.9  # of a GPU, in advice that rests on this estimate
 
 
 def rank_bytes(config: RoleConfig, files: ModelFiles | None, workload: Workload, device: TargetDevice) -> float:
@@ -53,16 +57,60 @@ def peak_tensor_bytes(config: ModelRoleConfig, files: ModelFiles, workload: Work
         return scoring.weights + scoring.activations
 
     training = TrainingMemory(config, files, workload, device)
-    always_held = training.weights + training.gradient_buffer + training.frozen_copy
-    while_training = training.optimizer_state + _backward_pass_peak(training)
+    while_training = _always_held(training) + training.moments + _backward_pass_peak(training)
     if isinstance(config, CriticConfig):
-        return always_held + while_training
+        return while_training
+    return max(while_training, _tensor_bytes_while_generating(config, files, workload, device))
 
+
+def host_bytes_per_node(config: RoleConfig, files: ModelFiles | None, workload: Workload, gpu: TargetDevice) -> float:
+    """The peak host memory of a role whose ranks are on GPUs. It leaves out the system's cache of files."""
+    ranks = config.trainer.devices
+    if isinstance(config, GeneratorConfig):
+        return ranks * (_VLLM_BYTES + _CUDA_HOST_BYTES) if files else 0
+    triton = 0 if isinstance(config, ActorConfig) else _TRITON_BYTES
+    if files is None:
+        return _PYTHON_BYTES + triton
+    return triton + ranks * (_PYTHON_BYTES + _CUDA_HOST_BYTES + peak_host_tensor_bytes(config, files, workload, gpu))
+
+
+def peak_host_tensor_bytes(config: ModelRoleConfig, files: ModelFiles, workload: Workload, gpu: TargetDevice) -> float:
+    """Of one rank on a GPU."""
+    model = ModelOnRank(config, files, gpu)
+    in_transit = _TENSORS_IN_TRANSIT * FLOAT32_BYTES * model.parameters.largest
+    if files.adapters:  # peft merges them into a whole model
+        in_transit = FLOAT32_BYTES * model.parameters.total
+    if isinstance(config, RewardConfig):
+        return in_transit
+    training = TrainingMemory(config, files, workload, gpu)
+    if isinstance(config, CriticConfig) and config.trainer.ppo.undo_failed_updates:
+        snapshot = training.weights + training.optimizer_state
+        return snapshot + max(in_transit, training.moments * config.model.offload_adam_states)
+    offloads = (config.model.ppo if isinstance(config, ActorConfig) else config.model).offload_adam_states
+    return in_transit + training.moments * offloads
+
+
+def rows_that_could_decode(config: ActorConfig, files: ModelFiles, workload: Workload, gpu: TargetDevice) -> int:
+    """How many of a replica's rows the KV cache could hold, if the actor has the whole GPU."""
+    generation = GenerationMemory(config, files, workload, gpu)
+    without_cache = _tensor_bytes_while_generating(config, files, workload, gpu) - generation.kv_cache
+    room = _USABLE_SHARE * (gpu.memory - _CUDA_BYTES) / _ALLOCATOR_FACTOR - without_cache
+    return min(generation.rows_per_replica, MAX_DECODE_ROWS, int(room // generation.row_bytes))
+
+
+def _always_held(training: TrainingMemory) -> float:
+    float32_copy = training.optimizer_state - training.moments
+    return training.weights + training.gradient_buffer + training.frozen_copy + float32_copy
+
+
+def _tensor_bytes_while_generating(
+    config: ActorConfig, files: ModelFiles, workload: Workload, device: TargetDevice
+) -> float:
+    training = TrainingMemory(config, files, workload, device)
     generation = GenerationMemory(config, files, workload, device)
-    while_generating = 0 if config.uses_vllm else generation.generation_copy + generation.kv_cache
-    if device.is_cpu or not config.model.ppo.offload_adam_states:
-        while_generating += training.optimizer_state
-    return always_held + max(while_training, while_generating)
+    is_offloaded = config.model.ppo.offload_adam_states and not device.is_cpu
+    for_generation = 0 if config.uses_vllm else generation.generation_copy + generation.kv_cache
+    return _always_held(training) + (0 if is_offloaded else training.moments) + for_generation
 
 
 def _generator_bytes(config: GeneratorConfig, files: ModelFiles, workload: Workload, device: TargetDevice) -> float:

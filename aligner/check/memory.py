@@ -157,13 +157,13 @@ class TrainingMemory:
     @property
     def optimizer_state(self) -> float:
         """Adam's moments and, on Megatron in bf16, the float32 weights. Both back ends shard it over all the ranks."""
-        model = self._model
-        per_parameter = FLOAT32_BYTES * optimizer_moments(self._config)
-        if not model.on_megatron:
-            return self._local_trainable * per_parameter
-        if model.bf16:
-            per_parameter += FLOAT32_BYTES
-        return model.local_parameters * per_parameter / (model.layout.data * model.layout.context)
+        has_float32_copy = self._model.on_megatron and self._model.bf16
+        return self.moments + has_float32_copy * FLOAT32_BYTES * self._local_trainable
+
+    @property
+    def moments(self) -> float:
+        """The part of the optimizer's state that can be offloaded."""
+        return FLOAT32_BYTES * optimizer_moments(self._config) * self._local_trainable
 
     @property
     def activations(self) -> float:
@@ -197,8 +197,12 @@ class TrainingMemory:
 
     @property
     def _local_trainable(self) -> float:
-        """How many trainable parameters one rank of the hf back end holds."""
-        return self._model.parameters.trainable / self._model.layout.ranks
+        """How many parameters this rank's optimizer updates. megatron-core shards only Adam."""
+        layout = self._model.layout
+        if self._model.on_megatron:
+            shards = layout.data * layout.context if optimizer_moments(self._config) else 1
+            return self._model.local_parameters / shards
+        return self._model.parameters.trainable / layout.ranks
 
     @property
     def _replica_rows(self) -> int:
@@ -248,12 +252,23 @@ class GenerationMemory:
 
     @property
     def kv_cache(self) -> float:
+        return self.row_bytes * self.rows_at_once
+
+    @property
+    def row_bytes(self) -> float:
+        """One row's part of the KV cache."""
         model = self._model
-        ppo = self._config.model.ppo
-        tensor_ranks = model.layout.generation_tensor
         per_token = 2 * model.dimensions.key_width * model.dimensions.layers * model.dtype_bytes
-        per_row = self._workload.max_sequence_length * max(1, per_token) / tensor_ranks
-        max_bytes = CPU_CACHE_BYTES if model.device.is_cpu else model.device.memory / 8
-        max_rows = ppo.rollout_micro_batch_size or max(1, min(MAX_DECODE_ROWS, max_bytes // per_row))
-        rows_per_replica = math.ceil(ppo.buffer.generate_samples * tensor_ranks / model.layout.ranks)
-        return per_row * min(max_rows, rows_per_replica)
+        return self._workload.max_sequence_length * max(1, per_token) / model.layout.generation_tensor
+
+    @property
+    def rows_per_replica(self) -> int:
+        layout = self._model.layout
+        return math.ceil(self._config.model.ppo.buffer.generate_samples * layout.generation_tensor / layout.ranks)
+
+    @property
+    def rows_at_once(self) -> int:
+        device = self._model.device
+        max_bytes = CPU_CACHE_BYTES if device.is_cpu else device.memory / 8
+        by_default = max(1, min(MAX_DECODE_ROWS, int(max_bytes // self.row_bytes)))
+        return min(self._config.model.ppo.rollout_micro_batch_size or by_default, self.rows_per_replica)

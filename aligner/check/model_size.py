@@ -18,20 +18,22 @@ class ParameterCounts:
     total: int  # without LoRA's adapters
     trainable: int  # with LoRA, those of the adapters; never those of a vision tower or the like
     saved: int  # in a checkpoint's weights
+    largest: int  # in one weight
 
     @classmethod
     def of(cls, config: RoleConfig, files: ModelFiles) -> "ParameterCounts":
         model = empty_model(files)
         total = sum(parameter.numel() for parameter in model.parameters())
+        largest = max(parameter.numel() for parameter in model.parameters())
         lora = config.model.peft.lora if isinstance(config, ActorConfig | CriticConfig) else None
         if lora is None:
             not_text = other_modalities(model)
             text = sum(weight.numel() for name, weight in model.named_parameters() if not name.startswith(not_text))
-            return cls(total, trainable=text, saved=total)
+            return cls(total, trainable=text, saved=total, largest=largest)
         # The adapter of an [out, in] weight is a pair of matrices, [out, rank] and [rank, in].
         shapes = [model.get_submodule(name).weight.shape for name in target_layers(model, lora)]
         adapters = sum(lora.adapter_dim * sum(shape) for shape in shapes)
-        return cls(total, trainable=adapters, saved=adapters)
+        return cls(total, trainable=adapters, saved=adapters, largest=largest)
 
 
 @dataclass(frozen=True)

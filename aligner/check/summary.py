@@ -3,14 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 import psutil
 import torch
 from rich.filesize import decimal
 
 from aligner.check.compatibility import reward_model_input
-from aligner.check.estimate import disk_bytes, other_reference_bytes, rank_bytes
-from aligner.check.memory import GIB, TargetDevice
+from aligner.check.estimate import (
+    disk_bytes,
+    host_bytes_per_node,
+    other_reference_bytes,
+    rank_bytes,
+    rows_that_could_decode,
+)
+from aligner.check.memory import GIB, GenerationMemory, TargetDevice
 from aligner.check.workload import Workload
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
@@ -81,6 +88,9 @@ def describe_memory(
             usage[pool][role] = ranks * rank_bytes(config, files.get(role), workload, device)
             if isinstance(config, ActorConfig) and "reference" in files:
                 usage[pool][role] += ranks * other_reference_bytes(config, files["reference"], device)
+            if not device.is_cpu:
+                host = _MemoryPool(f"the host of each node of the {role}") if cluster else _this_machine()
+                usage[host][role] = host_bytes_per_node(config, files.get(role), workload, device)
 
     lines = []
     for pool, bytes_by_role in usage.items():
@@ -89,7 +99,28 @@ def describe_memory(
         lines.append(f"Estimated memory on {pool.name}: {total / GIB:.1f} GiB ({shares})")
         if pool.capacity is not None and total > pool.capacity:
             lines.append(f"  That is more than its {pool.capacity / GIB:.1f} GiB. docs/sizing.md lists what helps.")
+    actor = roles["actor"]
+    assert isinstance(actor, ActorConfig)
+    for pool, device, _ in islice(_pools_used("actor", actor, cluster), 1):
+        if not device.is_cpu and len(usage[pool]) == 1 and not actor.uses_vllm and "reference" not in files:
+            lines += _advice_on_cache(actor, files["actor"], workload, device)
     return lines
+
+
+def _advice_on_cache(actor: ActorConfig, files: ModelFiles, workload: Workload, gpu: TargetDevice) -> list[str]:
+    """A role cannot tell whether it has its GPU to itself, so its default cache is small."""
+    generation = GenerationMemory(actor, files, workload, gpu)
+    possible = rows_that_could_decode(actor, files, workload, gpu)
+    if actor.model.ppo.rollout_micro_batch_size or possible <= generation.rows_at_once:
+        return []
+    return [
+        f"Each replica generates {generation.rows_at_once} of its {generation.rows_per_replica} responses at a time. "
+        f"With {gpu.memory / GIB:.0f} GiB to itself, actor.model.ppo.rollout_micro_batch_size={possible} should fit."
+    ]
+
+
+def _this_machine() -> _MemoryPool:
+    return _MemoryPool("this machine", psutil.virtual_memory().total)
 
 
 def _pools_used(role: str, config: RoleConfig, cluster: bool) -> Iterator[tuple[_MemoryPool, TargetDevice, int]]:
@@ -100,7 +131,7 @@ def _pools_used(role: str, config: RoleConfig, cluster: bool) -> Iterator[tuple[
     elif cluster:
         yield _MemoryPool(f"each GPU of the {role}"), TargetDevice("cuda"), 1
     elif hardware.accelerator == "cpu" or not hardware.device_ids:
-        yield _MemoryPool("this machine", psutil.virtual_memory().total), TargetDevice("cpu"), hardware.devices
+        yield _this_machine(), TargetDevice("cpu"), hardware.devices
     else:
         for index in hardware.device_ids:
             if index < torch.cuda.device_count():  # a missing GPU is reported as a problem

@@ -30,7 +30,7 @@ from aligner.serving.description import describe_server
 from aligner.serving.scoring import CriticHooks, ScoringService
 from aligner.serving.served_model import Scorers, ServedModel, load_reward_model, scoring_spec
 from aligner.serving.triton.pytriton_fixes import libpython_dir
-from aligner.serving.triton.requirements import check_shared_memory
+from aligner.serving.triton.requirements import check_triton_can_serve
 from aligner.serving.triton.server import TritonServer
 from aligner.serving.triton.statistics import StatisticsLogger
 from aligner.storage.run_record import open_run
@@ -41,7 +41,7 @@ _SCORING_ENDPOINT = "critic_infer"
 def main(config: CriticConfig, context: RoleContext) -> None:
     # Check everything that can be checked before any weights load.
     libpython_dir()  # raises if Triton could not start
-    check_shared_memory("critic")
+    check_triton_can_serve("critic")
     layout = layout_of(config)
     record = open_run(log_dir(config), config)
     models = checked_models("critic", config)

@@ -12,7 +12,7 @@ from aligner.serving.description import describe_server
 from aligner.serving.scoring import ScoringService
 from aligner.serving.served_model import Scorers, load_reward_model
 from aligner.serving.triton.pytriton_fixes import libpython_dir
-from aligner.serving.triton.requirements import check_shared_memory
+from aligner.serving.triton.requirements import check_triton_can_serve
 from aligner.serving.triton.server import TritonServer
 from aligner.serving.triton.statistics import StatisticsLogger
 from aligner.workers.function_sum import FunctionSum
@@ -23,7 +23,7 @@ def main(config: RewardConfig, context: RoleContext) -> None:
 
     # Check everything that can be checked before any weights load.
     libpython_dir()  # raises if Triton could not start
-    check_shared_memory("reward")
+    check_triton_can_serve("reward")
     files = checked_models("reward", config).get("reward")
 
     # Start the functions' workers, and load the model.

@@ -34,6 +34,7 @@ def test_a_valid_run_shows_a_prompt_as_each_model_sees_it_and_its_needs(check, t
     assert code == 0
     assert "megatron on 4 ranks, 2-way pipeline parallel, 2-way data" in out
     assert "each GPU of the actor" in out
+    assert "on the host of each node of the actor: 3.9 GiB" in out  # two ranks' libraries, and next to no tensors
 
 
 def test_every_problem_is_reported_at_once(check, tmp_path, monkeypatch):

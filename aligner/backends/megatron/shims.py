@@ -112,7 +112,7 @@ def _patch_tensor_methods() -> None:
     def type_(self: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor | str:
         result = real_type(self, *args, **kwargs)
         if isinstance(result, str) and called_by_megatron():  # its optimizers accept only the torch.cuda.* types
-            return result.replace("torch.", "torch.cuda.", 1)
+            return "torch.cuda." + result.rpartition(".")[2]
         return result
 
     torch.Tensor.cuda = cuda  # type: ignore[method-assign, assignment]

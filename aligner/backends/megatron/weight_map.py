@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from aligner.backends.megatron.parameter_table import SCORE_WEIGHT, ParameterMapping, parameter_mappings
 from aligner.errors import UserError, first_line
 from aligner.models.model_files import ModelFiles
-from aligner.tensor_files import StoredTensor, open_tensors
+from aligner.tensor_files import LazyTensor, open_tensors
 
 
 class WeightMap:
@@ -48,7 +48,7 @@ class WeightMap:
             else:
                 self._read_into(parameter, mapping, stored)
 
-    def read_state(self, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    def read_state(self, stored: Mapping[str, LazyTensor]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """Each of this rank's parameters, with its part of float32 tensors that are named and shaped as the weights."""
         for mapping in self._local_mappings:
             parameter = self._parameters[mapping.name]
@@ -81,7 +81,7 @@ class WeightMap:
     def _any_parameter(self) -> nn.Parameter:
         return next(iter(self._parameters.values()))
 
-    def _read_into(self, target: Tensor, mapping: ParameterMapping, stored: Mapping[str, StoredTensor]) -> None:
+    def _read_into(self, target: Tensor, mapping: ParameterMapping, stored: Mapping[str, LazyTensor]) -> None:
         shards = [self._read_shard(stored[name], mapping.shard_dim) for name in mapping.hf_shapes]
         fused = shards[0]
         if len(shards) > 1:
@@ -89,7 +89,7 @@ class WeightMap:
         target[: len(fused)] = fused
         target[len(fused) :] = 0  # the rows that pad the vocabulary
 
-    def _open(self, source: str) -> dict[str, StoredTensor]:
+    def _open(self, source: str) -> dict[str, LazyTensor]:
         try:
             index = cached_file(source, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
             file_names = {"model.safetensors"}
@@ -102,7 +102,7 @@ class WeightMap:
                 "The megatron back end needs them in safetensors files."
             ) from None
 
-    def _check_stored(self, stored: dict[str, StoredTensor], zero_head: bool) -> None:
+    def _check_stored(self, stored: dict[str, LazyTensor], zero_head: bool) -> None:
         """Every rank checks the weights of all stages, so that all ranks raise the same error."""
         expected = self.shapes
         for name, shape in expected.items():
@@ -114,7 +114,7 @@ class WeightMap:
             if name.startswith("model.layers.") and name not in expected and not name.endswith("inv_freq"):
                 raise UserError(f"{self._files.origin} has {name}, which megatron would ignore. Use model.backend=hf.")
 
-    def _read_shard(self, weight: StoredTensor, shard_dim: int | None) -> Tensor:
+    def _read_shard(self, weight: LazyTensor, shard_dim: int | None) -> Tensor:
         """This tensor-parallel rank's part. Where the vocabulary does not divide evenly, the last part is shorter."""
         if shard_dim is None:
             return weight[...]

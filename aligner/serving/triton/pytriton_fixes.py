@@ -15,6 +15,7 @@ from pytriton.utils.distribution import get_stub_path
 
 from aligner.errors import UserError
 from aligner.serving.access import REWARD_TOKEN_VARIABLE, TOKEN_VARIABLE
+from aligner.serving.triton.requirements import numpy_for_triton
 from aligner.serving.triton.scratch import TritonScratch
 from aligner.serving.triton.watchdog import TritonLaunch
 
@@ -101,6 +102,8 @@ class PatchedTriton(Triton):
         self._triton_server_config["http_address"] = f"unix:{self._scratch.triton_socket}"
         environment = self._triton_server._get_env()
         environment["LD_LIBRARY_PATH"] = f"{libpython_dir()}:{environment['LD_LIBRARY_PATH']}"
+        if folder := numpy_for_triton():
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         environment["OPENBLAS_NUM_THREADS"] = "1"
         environment["TMPDIR"] = str(self._scratch.path)
         for variable in (TOKEN_VARIABLE, REWARD_TOKEN_VARIABLE):

@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
 
 from aligner.errors import UserError
 from aligner.serving.triton.scratch import SHARED_MEMORY_DIR
@@ -11,11 +14,29 @@ _ENDPOINTS = {"reward": 1, "critic": 3}
 _REMEDY = "Delete files there, or enlarge it: `docker run --shm-size=1g`, or `mount -o remount,size=1g /dev/shm`."
 
 
-def check_shared_memory(*roles: str) -> None:
-    """Check that the servers among these roles fit together."""
+def numpy_for_triton() -> Path | None:
+    """The folder with the numpy 1 that Triton's own Python process must import, or None if ours will do.
+
+    With numpy 2, that process turns every tensor of a reply into an empty one. The rest of PyTriton works with both.
+    """
+    version = metadata.version("numpy")
+    if version.startswith("1."):
+        return None
+    folder = Path(sys.prefix, "triton-numpy")
+    if not (folder / "numpy").is_dir():
+        raise UserError(
+            f"Triton needs numpy 1, and this environment has {version}. Give Triton a copy of its own: "
+            f"pip install --target {folder} 'numpy<2'"
+        )
+    return folder
+
+
+def check_triton_can_serve(*roles: str) -> None:
+    """Check that the servers among these roles can start, and fit together in shared memory."""
     servers = [role for role in roles if role in _ENDPOINTS]
     if not servers:
         return
+    numpy_for_triton()
     needed = sum(_ENDPOINTS[role] for role in servers) * _SHARED_MEMORY_PER_ENDPOINT
     if not os.access(SHARED_MEMORY_DIR, os.W_OK):
         raise UserError(f"Triton needs {SHARED_MEMORY_DIR}, which is missing or read-only. Mount a tmpfs there.")
