@@ -13,7 +13,7 @@ from statistics import fmean
 from tempfile import mkdtemp
 
 import psutil
-from workload import LEARNING_RATE, MODEL, ROLLOUTS, Workload
+from workload import LEARNING_RATE, MODEL, Workload
 
 _DEADLINE_SECONDS = 3600
 _MIN_FREE_BYTES = 2**29  # a command that leaves the machine less memory than this is killed
@@ -92,6 +92,7 @@ def peak_memory(command: Sequence[str], log: Path, environment: dict[str, str]) 
 def run_command(folder: Path, run: Path, workload: Workload, steps: int, model: str = MODEL) -> list[str]:
     # TRL also computes on the positions after EOS. To give both the same work, only chat responses may end early.
     min_length = 1 if workload.chat else workload.new_tokens
+    hardware = "{device_ids:[0],precision:bf16}" if workload.on_gpu else "{accelerator:cpu}"
     settings = [
         f"run_dir={run}",
         f"reward.rm_model_file={folder}/reward",
@@ -100,11 +101,11 @@ def run_command(folder: Path, run: Path, workload: Workload, steps: int, model: 
         f"actor.model.data.data_prefix.train={folder}/prompts.jsonl",
         f"actor.trainer.ppo={{max_epochs:1000,max_steps:{steps},val_check_interval:0,save_interval:0}}",
         "actor.trainer.ppo.train_on_unfinished=true",  # as TRL does
-        f"actor.model.global_batch_size={ROLLOUTS}",
-        f"actor.model.ppo={{num_rollout_samples:{ROLLOUTS},num_rollouts_per_prompt:{workload.samples_per_prompt}}}",
+        f"actor.model.global_batch_size={workload.rollouts}",
+        f"actor.model.ppo={{num_rollout_samples:{workload.rollouts},num_rollouts_per_prompt:{workload.samples_per_prompt}}}",
         f"actor.model.ppo.length_params={{min_length:{min_length},max_length:{workload.new_tokens}}}",
         *(f"{role}.model.optim.lr={LEARNING_RATE}" for role in ("actor", "critic")),
-        *(f"{role}.trainer.accelerator=cpu" for role in ("actor", "critic", "reward")),
+        *(f"{role}.trainer={hardware}" for role in ("actor", "critic", "reward")),
     ]
     return [sys.executable, "-m", "aligner", "run", *settings]
 

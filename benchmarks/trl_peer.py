@@ -21,6 +21,8 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
+WORKLOADS = workload.WORKLOADS | workload.GPU_WORKLOADS
+
 
 class StepClock(TrainerCallback):
     def __init__(self) -> None:
@@ -55,15 +57,15 @@ def count_response_tokens(policy: PreTrainedModel, eos: int) -> list[int]:
 def ppo_config(output_dir: str, work: workload.Workload, steps: int, micro_batch: int) -> PPOConfig:
     return PPOConfig(
         output_dir=output_dir,
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not work.on_gpu,
+        bf16=work.on_gpu,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.ROLLOUTS // micro_batch,
-        local_rollout_forward_batch_size=workload.ROLLOUTS,
+        gradient_accumulation_steps=work.rollouts // micro_batch,
+        local_rollout_forward_batch_size=work.rollouts,
         num_mini_batches=1,
         num_ppo_epochs=1,
-        total_episodes=workload.ROLLOUTS * steps,
+        total_episodes=work.rollouts * steps,
         response_length=work.new_tokens,
         temperature=1.0,
         stop_token="eos",
@@ -75,22 +77,24 @@ def ppo_config(output_dir: str, work: workload.Workload, steps: int, micro_batch
     )
 
 
-def run_trl(folder: Path, work: workload.Workload, steps: int, micro_batch: int) -> tuple[list[float], list[int]]:
+def run_trl(
+    folder: Path, model: str, work: workload.Workload, steps: int, micro_batch: int
+) -> tuple[list[float], list[int]]:
     """Each step's seconds, and each step's response tokens."""
     # TRL masks by token id, so its pad token must not be EOS.
-    tokenizer = AutoTokenizer.from_pretrained(workload.MODEL, padding_side="left", pad_token="<|endoftext|>")
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left", pad_token="<|endoftext|>")
     records = [json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()]
     prompts = [workload.tokens_of(record, tokenizer) for record in records for _ in range(work.samples_per_prompt)]
     batch = dict(tokenizer.pad({"input_ids": prompts}, return_tensors="pt"))
     # The dataset is longer than the run, because on a dataloader's last batch accelerate steps after every micro-batch.
-    dataset = Dataset.from_dict({"row": list(range(workload.ROLLOUTS * (steps + 2)))})
-    policy = AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
+    dataset = Dataset.from_dict({"row": list(range(work.rollouts * (steps + 2)))})
+    policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     clock = StepClock()
     response_tokens = count_response_tokens(policy, eos=tokenizer.eos_token_id if work.chat else -1)
     with tempfile.TemporaryDirectory() as scratch:
         trainer = PPOTrainer(
             model=policy,
-            ref_model=AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32),
+            ref_model=AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
             value_model=AutoModelForSequenceClassification.from_pretrained(folder / "reward"),
             reward_model=AutoModelForSequenceClassification.from_pretrained(folder / "reward"),
             args=ppo_config(scratch, work, steps, micro_batch),
@@ -107,12 +111,13 @@ def run_trl(folder: Path, work: workload.Workload, steps: int, micro_batch: int)
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path, help="holds reward/ and prompts.jsonl")
-    parser.add_argument("workload", choices=workload.WORKLOADS)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--model", required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--micro-batch", type=int, required=True)
     arguments = parser.parse_args()
-    work = workload.WORKLOADS[arguments.workload]
-    seconds, tokens = run_trl(arguments.folder, work, arguments.steps, arguments.micro_batch)
+    work = WORKLOADS[arguments.workload]
+    seconds, tokens = run_trl(arguments.folder, arguments.model, work, arguments.steps, arguments.micro_batch)
     assert len(tokens) == len(seconds)
     (arguments.folder / "trl.json").write_text(json.dumps({"seconds": seconds, "response_tokens": tokens}))
 

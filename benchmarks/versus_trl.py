@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from measuring import OutOfMemory, Result, peak_memory, prepare, silence_transformers, time_aligner
-from workload import ROLLOUTS, WORKLOADS
+from workload import MODEL, ROLLOUTS, WORKLOADS
 
 # aligner tunes malloc itself, so TRL gets the same settings.
 _MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_ARENA_MAX": "1"}
@@ -18,9 +18,11 @@ _STEPS = {"standard": 3, "grouped": 3, "chat": 2}  # the first is a warm-up; a c
 _STEPS_AHEAD = 4
 
 
-def time_trl(python: str, folder: Path, name: str, steps: int, micro_batch: int, malloc: dict[str, str]) -> Result:
+def time_trl(
+    python: str, folder: Path, name: str, steps: int, micro_batch: int, malloc: dict[str, str], model: str = MODEL
+) -> Result:
     command = [python, str(Path(__file__).with_name("trl_peer.py")), str(folder), name]
-    command += [f"--steps={steps}", f"--micro-batch={micro_batch}"]
+    command += [f"--steps={steps}", f"--micro-batch={micro_batch}", f"--model={model}"]
     environment = malloc | {"TRL_EXPERIMENTAL_SILENCE": "1", "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     gib = peak_memory(command, folder / "trl.log", environment)
     measured = json.loads((folder / "trl.json").read_text())

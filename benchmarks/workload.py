@@ -43,10 +43,12 @@ class Workload:
     new_tokens: int
     samples_per_prompt: int = 1
     chat: bool = False  # prompts use the chat template, and responses may end early at EOS
+    rollouts: int = ROLLOUTS
+    on_gpu: bool = False  # in bf16, with every model on the first GPU
 
     def records(self, tokenizer: "PreTrainedTokenizerBase", steps: int = 1) -> list[PromptRecord]:
         """Each prompt starts at a different place in TEXT, so that prompts share no prefix beyond the template."""
-        prompts_per_step = ROLLOUTS // self.samples_per_prompt
+        prompts_per_step = self.rollouts // self.samples_per_prompt
         spread = self.longest_prompt - self.shortest_prompt
         ids = tokenizer(f"{TEXT} {TEXT}").input_ids
         records = []
@@ -90,4 +92,8 @@ WORKLOADS = {
     "standard": Workload(shortest_prompt=16, longest_prompt=64, new_tokens=32),
     "grouped": Workload(shortest_prompt=16, longest_prompt=64, new_tokens=32, samples_per_prompt=4),
     "chat": Workload(shortest_prompt=30, longest_prompt=300, new_tokens=128, chat=True),
+}
+GPU_WORKLOADS = {
+    "gpu": Workload(shortest_prompt=32, longest_prompt=128, new_tokens=512, rollouts=64, on_gpu=True),
+    "small": Workload(shortest_prompt=16, longest_prompt=64, new_tokens=32),
 }

@@ -1,55 +1,27 @@
 """Counts what makes a GPU wait. The meta device takes the GPU's branches, and computes nothing."""
 
-from collections import Counter
-from contextlib import nullcontext
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from aligner.distributed.device import ComputeDevice
 from tests.support import backends, tiny
+from tests.support.meta import META, counted
+from tests.support.processes import ROOT
 
 LAYERS = 2
 # Without autocast, which the meta device lacks, only a model under LoRA computes in bf16.
 LORA = "model.peft={peft_scheme:lora,lora_tuning:{adapter_dim:2}}", "model.optim.name=sgd"
-aten = torch.ops.aten
 
 
-class MetaDevice(ComputeDevice):
-    micro_batch_tokens = 8192
-    cache_bytes = 2**30
-
-    def autocast(self):
-        return nullcontext()
-
-
-class Counts(TorchDispatchMode):
-    """A read from the device gives 3s. An operation whose shape depends on values, which is a read too, fails."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if operation is aten._local_scalar_dense.default and args[0].is_meta:
-            self.counts["reads"] += 1
-            return 3
-        if operation is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            self.counts["reads"] += 1
-            return torch.full(args[0].shape, 3, dtype=kwargs.get("dtype") or args[0].dtype)
-        if "varlen_attn" in str(operation):
-            self.counts["backward attention" if "backward" in str(operation) else "attention"] += 1
-        self.counts["operations"] += 1
-        return operation(*args, **kwargs)
-
-
-def counted(call, *args):
-    with Counts() as mode:
-        call(*args)
-    return mode.counts
+def on_meta(*arguments):
+    """In a process of its own, because megatron-core is set up for one device for good."""
+    command = [sys.executable, "-m", "tests.backends.one_rank_on_meta", *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +30,7 @@ def model(tmp_path_factory):
 
 
 def policy(model, *settings):
-    return backends.policy(model, *LORA, *settings, compute=MetaDevice(torch.device("meta"), torch.bfloat16))
+    return backends.policy(model, *LORA, *settings, compute=META)
 
 
 def sequences(count):
@@ -82,6 +54,15 @@ def test_an_optimizer_step_reads_once(model, count, micro_batches, is_stale):
     counts = counted(policy(model, f"model.micro_batch_size={count // micro_batches}").train_step, rows, loss, 1.0)
     assert counts["attention"] == counts["backward attention"] == LAYERS * micro_batches
     assert counts["reads"] == 1
+
+
+def test_megatron_makes_one_attention_call_for_each_micro_batch_and_layer_and_one_read(model):
+    """On the last of 16 ranks, with every kind of parallelism. Its stage has one layer."""
+    sizes = ",".join(f"{kind}_parallel_size:2" for kind in ("tensor_model", "pipeline_model", "context"))
+    for result in on_meta("waits", model, 15, "trainer.devices=16", f"model={{{sizes},sequence_parallel:true}}"):
+        score, step = result["score"], result["step"]
+        assert score["attention"] == step["attention"] == step["backward attention"] == result["micro_batches"]
+        assert score["reads"] == step["reads"] == 1
 
 
 def test_decoding_reads_once_a_token_and_its_operations_do_not_grow_with_the_rows(model):

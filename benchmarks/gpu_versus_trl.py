@@ -1,0 +1,96 @@
+"""Runs PPO on one GPU with aligner and then with TRL, and prints tokens a second and model FLOP utilization (MFU).
+
+The models have the shape of Qwen2.5-0.5B and random weights, as every response has the full length whatever they are.
+With no GPU, a small case runs on the CPU. That only shows that the comparison works.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import Result, prepare, silence_transformers, time_aligner
+from versus_trl import time_trl
+from workload import GPU_WORKLOADS, MODEL, Workload
+
+SHAPES = {
+    "gpu": {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151936},
+    "small": {"num_hidden_layers": 2, "hidden_size": 224, "intermediate_size": 512, "vocab_size": 49152},
+}
+_TRL_MICRO_BATCHES = {"gpu": [8, 16], "small": [4]}
+_TARGET = 2.0
+# In a process of its own, so that this one holds none of the GPU's memory.
+_TIME_MATMUL = """
+import sys, torch
+from torch.utils.benchmark import Timer
+size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if sys.argv[1] == "gpu" else (1024, {})
+timer = Timer("a @ a", globals={"a": torch.randn(size, size, **options)}, num_threads=torch.get_num_threads())
+print(2 * size**3 / timer.blocked_autorange(min_run_time=1).median)
+"""
+
+
+def save_policy(folder: Path, shape: dict[str, int], tokenizer: str) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+
+    loaded = AutoTokenizer.from_pretrained(tokenizer)
+    special = {"eos_token_id": loaded.eos_token_id, "pad_token_id": loaded.pad_token_id}
+    config = Qwen2Config(**shape, **special, num_attention_heads=14, num_key_value_heads=2, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    loaded.save_pretrained(folder)
+
+
+def model_flops(shape: dict[str, int], work: Workload) -> float:
+    """Those that a step cannot do without. A backward pass counts as two forward passes.
+
+    The policy generates and trains, the critic trains, and the reference and the reward model score: nine passes.
+    Five of them apply an LM head, at the response's positions.
+    """
+    width = shape["hidden_size"]
+    length = (work.shortest_prompt + work.longest_prompt) / 2 + work.new_tokens
+    weights_per_layer = (2 + 2 / 7) * width**2 + 3 * width * shape["intermediate_size"]  # a key head serves 7 queries
+    per_layer = 2 * weights_per_layer * length + 2 * width * length**2
+    lm_head = 2 * width * shape["vocab_size"] * work.new_tokens
+    return work.rollouts * (9 * shape["num_hidden_layers"] * per_layer + 5 * lm_head)
+
+
+def describe(result: Result, flops: float, peak: float) -> str:
+    return f"{result.tokens_per_second:.0f} response tokens/s, MFU {flops / result.seconds / peak:.1%} ({result})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trl-python", required=True, help="the interpreter of an environment with TRL")
+    parser.add_argument("--steps", type=int, default=3, help="the first is a warm-up, and is not counted")
+    parser.add_argument("--peak-tflops", type=float, help="by default, the measured speed of a large matrix product")
+    parser.add_argument("--tokenizer", default=MODEL, help="on a machine with no network, a folder that holds this one")
+    arguments = parser.parse_args()
+    silence_transformers()
+    import torch
+
+    name = "gpu" if torch.cuda.device_count() else "small"
+    work = GPU_WORKLOADS[name]
+    peak = 1e12 * (arguments.peak_tflops or 0) or float(
+        subprocess.check_output([sys.executable, "-c", _TIME_MATMUL, name])
+    )
+    flops = model_flops(SHAPES[name], work)
+    print(f"{'One GPU' if work.on_gpu else 'No GPU, so a small case on the CPU'}, at most {peak / 1e12:.2f} TFLOP/s")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        policy = str(folder / "policy")
+        save_policy(Path(policy), SHAPES[name], arguments.tokenizer)
+        prepare(folder, work, policy)
+        ours = time_aligner(folder, work, arguments.steps, model=policy)
+        print(f"aligner: {describe(ours, flops, peak)}", flush=True)
+        theirs = []
+        for size in _TRL_MICRO_BATCHES[name]:
+            theirs.append(time_trl(arguments.trl_python, folder, name, arguments.steps, size, {}, policy))
+            print(f"TRL at micro-batch {size}: {describe(theirs[-1], flops, peak)}", flush=True)
+    ratio = ours.tokens_per_second / max(result.tokens_per_second for result in theirs)
+    print(f"{ratio:.2f} times the response tokens per second of TRL. The target on a GPU is {_TARGET:g}.")
+
+
+if __name__ == "__main__":
+    main()
