@@ -17,7 +17,7 @@ from aligner.files import atomic_write, remove, remove_leftovers, write_json
 from aligner.storage.full_disk import check_space
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESUMABLE_CHECKPOINTS_KEPT = 2  # so that one is left if the newest is damaged
 _MANIFEST = "manifest.json"
 

@@ -37,7 +37,8 @@ from aligner.generation.engine_api import GenerationRequest
 from aligner.models.model_files import open_model
 from tests.backends.test_scoring import SAMPLES
 from tests.generation.test_engine import PROMPTS
-from tests.support import any_architecture, backends, plain
+from tests.support import any_architecture, backends, plain, tiny
+from tests.support.meta import LiveBytes
 
 # A large epsilon keeps rounding in gradients near 0 from becoming whole updates.
 ADAM = ("model.optim={lr:0.01,eps:1e-4}", "trainer.ppo.gradient_clip_val=0.5")
@@ -53,7 +54,7 @@ LOSSES = (
     "policy_loss=cispo importance_correction=mask loss_aggregation=constant",
     "ratio_eps_high=0.28 dual_clip=1.3 positive_lm_coef=0.5 positive_lm_threshold=2",
 )
-FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1_megatron"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = [backends.row(*sample) for sample in SAMPLES]
 WHOLE_ROWS = [Row(np.array(tokens), start - 1) for tokens, start in SAMPLES]
 CONFIG_AND_SPEC = {
@@ -285,17 +286,34 @@ def check_policy_checkpoint(case, parallel):
     assert_same_weights(resharded, parallel)
 
 
-def check_format_1(case):
-    """The first release saved this Adam state with megatron-core's own checkpoints, under two pipeline stages."""
-    layout = ["model.backend=megatron"]
-    backend = case.backend("policy", *POLICY, source=FORMAT_1 / "model", layout=layout)
-    backend.load(FORMAT_1 / "model", FORMAT_1 / "resume")
-    saved_again = case.backend("policy", *POLICY, source=FORMAT_1 / "model", layout=layout)
-    saved_again.load(*case.save(backend, "format_1"))
-    expected = load_file(FORMAT_1 / "after_next_step.safetensors", str(case.world.compute.device))
-    for resumed in (backend, saved_again):
-        policy_step(resumed)
-        torch.testing.assert_close(dict(resumed.named_weights()), expected, atol=2e-5, rtol=0)
+def check_stored_optimizer_states(case):
+    """Both fixtures hold one Adam state. The first release saved it under two pipeline stages, in format 1."""
+    model = FIXTURES / "format_1_megatron/model"
+    expected = load_file(model.with_name("after_next_step.safetensors"), str(case.world.compute.device))
+    for name in ("format_1_megatron", "format_2_megatron"):
+        backend = case.backend("policy", *POLICY, source=model, layout=["model.backend=megatron"])
+        backend.load(model, FIXTURES / name / "resume")
+        policy_step(backend)
+        torch.testing.assert_close(dict(backend.named_weights()), expected, atol=2e-5, rtol=0)
+
+
+def check_no_rank_holds_a_whole_model(case):
+    """The source is in bf16, so that a rank could not just map its float32 weights from the file."""
+    source = case.scratch / "deep"
+    if case.world.rank == 0:
+        plain.causal(tiny.save_model(source, num_hidden_layers=24)).bfloat16().save_pretrained(source)
+    case.world.barrier()
+    whole = 2 * sum(weight.nbytes for weight in load_file(source / "model.safetensors").values())
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # only this thread's tensors are counted
+    for name in ("hf", "megatron"):
+        with LiveBytes() as live:
+            backend = case.backend("policy", source=source, layout=[f"model.backend={name}"])
+        assert name == "megatron" or 0 < live.peak.total() < whole * (1 / case.world.size + 0.2)
+        policy_step(backend)
+        with LiveBytes() as live:
+            case.save(backend, name)
+            backend.digest()
+        assert 0 < live.peak.total() < 0.2 * whole
 
 
 def check_critic(case):
@@ -371,7 +389,9 @@ def main(folder, rank, size, *cases):
     for i, text in enumerate(cases):
         checks = [check_policy, check_first_forward, check_own_rows_only, check_losses, check_critic]
         if i == 0:
-            checks += [check_sgd_with_recomputation, check_bf16, check_format_1]
+            checks += [check_sgd_with_recomputation, check_bf16, check_stored_optimizer_states]
+        if text == "gpt2":
+            checks.append(check_no_rank_holds_a_whole_model)
         if text == "gpt2" or text.startswith("qwen2 model.ppo.generation"):
             checks.append(check_lora_in_bf16)
         for check in checks:

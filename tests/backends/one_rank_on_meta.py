@@ -14,11 +14,13 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import _disable_current_modes
 
 from aligner import tensor_files
 from aligner.actor.model_specs import policy_spec, reference_spec
 from aligner.algorithm.objectives import ValueLoss
 from aligner.algorithm.readout import HeadReadout
+from aligner.backends import named_tensors
 from aligner.backends.factory import local_backend
 from aligner.backends.interfaces import Row
 from aligner.backends.megatron import shims
@@ -40,6 +42,7 @@ PROMPT = RESPONSE = 1024
 
 def fake_world(rank, size):
     """The other ranks send nothing, and nothing is written but the files' headers."""
+    named_tensors.placeholder = _disable_current_modes()(named_tensors.placeholder)  # it is not on the device
     shims._CPU = META.device
     shims.import_megatron(on_cpu=True)
     from aligner.backends.megatron.pipeline import PipelineRunner
@@ -85,8 +88,7 @@ def memory(folder, role, rank, *overrides):
     row_count = META.micro_batch_tokens // work.max_sequence_length * 2 * layout.pipeline
     sequences = np.random.default_rng(0).integers(1000, size=(row_count, work.max_sequence_length))
     with Counts(), LiveBytes() as live:
-        backend = actor_step(config, files, world, sequences) if role == "actor" else None
-        backend = backend or critic_step(config, files, world, sequences)
+        backend = (actor_step if role == "actor" else critic_step)(config, files, world, sequences)
         backend.save_weights(Path(folder, "saved"))
         backend.save_optimizer(Path(folder, "saved"))
     gpu = TargetDevice("cuda")
@@ -105,6 +107,8 @@ def actor_step(config, files, world, sequences):
     rows = [backends.row(tokens, PROMPT) for tokens in sequences]
     replicas = len(layout_of(config).generation_replicas)
     prompts = [sequences[0, :PROMPT] + i for i in range(math.ceil(config.model.ppo.num_rollout_samples / replicas))]
+    with _disable_current_modes():  # its empty weights are allocated on the host, but never written
+        assert policy._generation_replica
     with policy.generation_model() as replica:
         decoder = replica.decoder(len(prompts), sequences.shape[1], config.model.ppo.rollout_micro_batch_size)
         decoder.step([], prompts[: decoder.count_that_fit(prompts)])

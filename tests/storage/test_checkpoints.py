@@ -83,6 +83,6 @@ def test_pruning_keeps_only_the_weights_of_the_best(store):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
     manifest = store.path(3) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade aligner"):
         store.newest()

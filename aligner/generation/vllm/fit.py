@@ -44,6 +44,8 @@ class GeneratorFit:
         for replica, facts in replicas.items():
             if reason := self._why_no_adapter(facts):
                 log.warning("Whole merged weights, and not only the adapter, go to %s: %s.", replica, reason)
+                if facts.description.dtype == "bfloat16":
+                    log.warning("In bf16, merging rounds small updates away. Watch the sampler's gap in the report.")
                 return
         self.sends_adapter = True
 

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.lora import write_merged
 from aligner.backends.interfaces import Row
 from aligner.check.model_size import ParameterCounts
@@ -71,6 +72,36 @@ def test_a_lora_target_that_cannot_take_an_adapter_is_refused(tmp_path, kind, ta
     source = any_architecture.save_model(tmp_path, kind)
     with pytest.raises(UserError, match=f"{target} cannot take an adapter. Choose from all"):
         backends.policy(source, *LORA, f"model.peft.lora_tuning.target_modules=[{target}]")
+
+
+@pytest.mark.parametrize(
+    "kind", kinds("mixtral gpt2 llama4", "jamba zamba2 qwen3_5 gemma3 gemma4 mamba nemotron_h rwkv")
+)
+@pytest.mark.parametrize("purpose", ["policy", "critic"])
+def test_weights_that_are_placed_as_they_are_read_are_those_of_a_plain_load(tmp_path, kind, purpose):
+    """As under FSDP, the model gets weights on the meta device. Ties, buffers and a new head must not suffer."""
+    files = open_model(str(any_architecture.save_model(tmp_path, kind)), purpose, purpose, None)
+
+    def place(weight):
+        empty = torch.nn.Parameter(weight.to("meta"))
+        empty.content = weight.detach()
+        return empty
+
+    placed = load_model(files, torch.float32, None, place=place)
+    whole = load_model(files, torch.float32, None)
+    assert sum(weight.is_meta for weight in placed.parameters()) >= 8
+    values = {name: weight.content if weight.is_meta else weight for name, weight in placed.named_parameters()}
+    torch.testing.assert_close(values, dict(whole.named_parameters()), atol=0, rtol=0)
+    torch.testing.assert_close(dict(placed.named_buffers()), dict(whole.named_buffers()), atol=0, rtol=0)
+
+
+def test_tied_weights_that_are_both_stored_stay_tied_when_weights_are_placed(tmp_path):
+    path = tiny.save_model(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    stored = load_file(path)
+    save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, path)
+    files = open_model(str(tmp_path), "policy", "policy", None)
+    model = load_model(files, torch.float32, None, place=lambda weight: torch.nn.Parameter(weight.to("meta")))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
 def test_an_rwkv_is_not_exported_with_its_weights_rescaled(tmp_path):
