@@ -16,6 +16,7 @@ from aligner.backends.hf.longrope import RowwiseRope
 from aligner.models.length_effects import counts_left_padding
 
 log = logging.getLogger(__name__)
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has only the last two
 _PROBE_LENGTH = 6  # the width that the batch of `_probe_logits` reaches
 
 
@@ -28,7 +29,9 @@ class PaddedDecoder:
         self._slots = slots
         self._rope = RowwiseRope(model, length)
         self._may_pad = not counts_left_padding(model.config, length)
-        self._takes_position_ids = "position_ids" in inspect.signature(model.forward).parameters
+        arguments = inspect.signature(model.forward).parameters
+        self._takes_position_ids = "position_ids" in arguments
+        self._cache_name = next((name for name in _CACHE_NAMES if name in arguments), _CACHE_NAMES[0])
         self._cache: Cache = None
         self._mask = torch.empty(0, 0)  # [running rows, width], with 0 for padding
         self._rows: list[list[int]] = []  # the tokens of each running row
@@ -57,8 +60,8 @@ class PaddedDecoder:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             inputs["position_ids"] = positions[:, -input_ids.shape[1] :]
         with _last_position_only(self._model), self._rope.for_lengths(lengths):
-            outputs = self._model(**inputs, cache=self._cache, use_cache=True)
-        self._cache = outputs.cache
+            outputs = self._model(**inputs, **{self._cache_name: self._cache}, use_cache=True)
+        self._cache = getattr(outputs, self._cache_name)
         return outputs.logits[:, -1].float()
 
     def keep_rows(self, rows: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 from aligner.backends.decoder import GenerationModel
 from aligner.backends.hf.generation_model import HFGenerationModel
 from aligner.backends.hf.lora import LowRankUpdate
-from aligner.backends.hf.model_classes import config_for, model_class
+from aligner.backends.hf.model_classes import config_for, model_class, own_attention
 from aligner.backends.hf.packing import packed_attention
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World
@@ -116,6 +116,7 @@ class GenerationReplica(HFGenerationModel):
             config.num_attention_heads //= self._tp_size
             config.num_key_value_heads //= self._tp_size
             config.intermediate_size //= self._tp_size
+        attention = attention or own_attention(config)
         with no_init_weights():  # pages that are never written take no memory
             model = built_class._from_config(config, dtype=compute.dtype, attn_implementation=attention)
         model.tie_weights()

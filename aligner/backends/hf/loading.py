@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from aligner.backends.hf.adapter_merge import check_adapters_fit, merge_adapters
-from aligner.backends.hf.model_classes import config_for, empty_model, model_class
+from aligner.backends.hf.model_classes import config_for, empty_model, model_class, own_attention
 from aligner.backends.hf.placed_loading import Place, placing_weights
 from aligner.errors import UserError, first_line
 from aligner.models.model_files import ModelFiles
@@ -82,7 +82,7 @@ def _from_pretrained(
                 weights,
                 config=config,
                 dtype=dtype,
-                attn_implementation=attention,
+                attn_implementation=attention or own_attention(config),
                 key_mapping=getattr(built_class, "stored_names", None),
                 output_loading_info=True,
                 use_kernels=False,  # kernels from the Hub need a network, and may not be deterministic

@@ -40,6 +40,12 @@ def config_for(built_class: type[PreTrainedModel], config: PreTrainedConfig) -> 
     return config
 
 
+def own_attention(config: PreTrainedConfig) -> str | None:
+    """The `attn_implementation` of a model that is not packed. None leaves the choice to transformers."""
+    # For Gemma 2, transformers 5.17 chooses SDPA, which silently leaves out the cap on attention's scores.
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
 def empty_model(files: ModelFiles) -> PreTrainedModel:
     """The model on the meta device, where it has no weights and takes no memory."""
     built_class = model_class(files)

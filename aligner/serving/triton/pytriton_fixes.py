@@ -102,8 +102,6 @@ class PatchedTriton(Triton):
         self._triton_server_config["http_address"] = f"unix:{self._scratch.triton_socket}"
         environment = self._triton_server._get_env()
         environment["LD_LIBRARY_PATH"] = f"{libpython_dir()}:{environment['LD_LIBRARY_PATH']}"
-        if folder := numpy_for_triton():
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         environment["OPENBLAS_NUM_THREADS"] = "1"
         environment["TMPDIR"] = str(self._scratch.path)
         for variable in (TOKEN_VARIABLE, REWARD_TOKEN_VARIABLE):
@@ -130,5 +128,10 @@ class PatchedTriton(Triton):
         files = {path.name: path for path in (TRITONSERVER_DIST_DIR / "backends" / "python").iterdir()}
         for name, path in (files | {stub.name: stub}).items():
             (backend_dir / name).symlink_to(path)
+        if folder := numpy_for_triton():  # the stub ignores PYTHONPATH, and imports this module before any other
+            module = backend_dir / "triton_python_backend_utils.py"
+            source = module.read_text()
+            module.unlink()
+            module.write_text(f"import sys\nsys.path.insert(0, {str(folder)!r})\n{source}")
         self._triton_server_config["backend_directory"] = str(backend_dir.parent)
         return TRITONSERVER_DIST_DIR
