@@ -59,7 +59,8 @@ def _apply(tokenizer: "PreTrainedTokenizerBase", form: _TemplateInput, for_gener
         template = _fixed_time_macro(time) + template
     continues = for_generation and form.messages[-1]["role"] == "assistant"
     return tokenizer.apply_chat_template(
-        messages,
+        # transformers 5.27 drops null fields itself. With 5.17, a template would write "None" for them.
+        [{key: value for key, value in message.items() if value is not None} for message in messages],
         tools=tools,
         chat_template=template,
         tokenize=False,

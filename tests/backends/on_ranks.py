@@ -308,12 +308,12 @@ def check_no_rank_holds_a_whole_model(case):
     for name in ("hf", "megatron"):
         with LiveBytes() as live:
             backend = case.backend("policy", source=source, layout=[f"model.backend={name}"])
-        assert name == "megatron" or 0 < live.peak.total() < whole * (1 / case.world.size + 0.2)
+        assert name == "megatron" or 0 < live.peak[case.world.compute.device.type] < whole * (1 / case.world.size + 0.2)
         policy_step(backend)
         with LiveBytes() as live:
             case.save(backend, name)
             backend.digest()
-        assert 0 < live.peak.total() < 0.2 * whole
+        assert 0 < live.peak[case.world.compute.device.type] < 0.2 * whole
 
 
 def check_critic(case):

@@ -56,10 +56,10 @@ class NamedOptimizer:
             _move_state(state, parameter.device)
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor of the state, under a key such as `lm_head.weight/exp_avg`."""
+        """Every tensor of the state, under a key such as `lm_head.weight/exp_avg`. A load keeps their order."""
         tensors = {}
         for name, parameter in self.parameters.items():
-            for kind, tensor in self._optimizer.state.get(parameter, {}).items():
+            for kind, tensor in sorted(self._optimizer.state.get(parameter, {}).items()):
                 tensors[f"{name}/{kind}"] = tensor
         return tensors
 

@@ -8,6 +8,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import logging
 import sys
 import types
 import warnings
@@ -34,6 +35,7 @@ def import_megatron(on_cpu: bool) -> None:
     # megatron-core warns of every optional package that is missing, both at import and at each use.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
+    logging.getLogger("megatron").setLevel(logging.ERROR)  # 0.21 logs deprecations, which no user can act on
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module("megatron.core")
 

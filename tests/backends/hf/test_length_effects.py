@@ -92,7 +92,8 @@ def test_each_token_is_sampled_as_transformers_would_from_the_tokens_before_it(f
             for i in range(len(prompt), len(tokens))
         ]
         np.testing.assert_allclose(completion.logprobs, expected, atol=5e-5)
-    assert "cannot be decoded with a cache" not in caplog.text
+    has_no_cache = IS_OLD and SPARSE in (folder / "config.json").read_text()
+    assert ("cannot be decoded with a cache" in caplog.text) == has_no_cache
 
 
 @torch.no_grad()
