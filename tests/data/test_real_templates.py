@@ -54,6 +54,8 @@ def expected_ids(tokenizer, name, messages, record, for_generation):
     """As TRL calls apply_chat_template, with the clock at START. None if the template refuses the conversation."""
     if name.startswith(IN_PARTS):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} if m["content"] else m for m in messages]
+    # transformers 5.27 drops null fields, and aligner does so under 5.17 too.
+    messages = [{key: value for key, value in m.items() if value is not None} for m in messages]
     continues = for_generation and messages[-1]["role"] == "assistant"
     with mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: START):
         try:
