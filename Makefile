@@ -52,7 +52,7 @@ test-gpu: install
 # aligner is installed as on a cluster: from the offline bundle, beside an image.
 test-oldest: .venv-oldest/image/.installed
 	rm -rf .venv-oldest/bundle .venv-oldest/env
-	.venv-oldest/image/bin/python examples/scripts/bundle.py .venv-oldest/bundle --extras math megatron wandb
+	.venv-oldest/image/bin/python examples/scripts/bundle.py .venv-oldest/bundle --extra math --extra wandb
 	.venv-oldest/image/bin/python .venv-oldest/bundle/install.py .venv-oldest/env
 	.venv-oldest/image/bin/pip install --quiet --no-deps --target .venv-oldest/env/trl trl==$(TRL_VERSION)
 	.venv-oldest/env/bin/python -m pytest $(WORKERS) -m 'not full and not vllm'

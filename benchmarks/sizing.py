@@ -70,7 +70,7 @@ def write_model_configs(folder: Path, name: str) -> None:
 
 
 def print_estimates(folder: Path, name: str) -> None:
-    from aligner.check.estimate import disk_bytes, rank_bytes
+    from aligner.check.estimate import disk_bytes, host_bytes_per_node, peak_tensor_bytes, rank_bytes
     from aligner.check.memory import GIB, TargetDevice
     from aligner.check.workload import Workload
     from aligner.config.layout import layout_of
@@ -97,7 +97,12 @@ def print_estimates(folder: Path, name: str) -> None:
         files = open_model(str(model), role, purpose, None)
         memory = rank_bytes(settings, files, work, gpu) / GIB
         disk = 0 if role == "reward" else disk_bytes(settings, files, config.actor, work) / GIB
-        print(f"{name} {role}, {layout_of(settings)}: {memory:.1f} GiB on each GPU, {disk:.0f} GiB on disk")
+        tensors = peak_tensor_bytes(settings, files, work, gpu) / GIB
+        host = host_bytes_per_node(settings, files, work, gpu) / GIB
+        print(
+            f"{name} {role}, {layout_of(settings)}: {memory:.1f} GiB on each GPU ({tensors:.1f} in tensors), "
+            f"{host:.0f} GiB on each host, {disk:.0f} GiB on disk"
+        )
     if config.actor.uses_vllm:
         files = open_model(str(folder / "policy"), "generator", "policy", None)
         without_cache = rank_bytes(config.generator, files, replace(work, max_sequence_length=0), gpu)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aligner.digests import digest
 from aligner.distributed.world import World
+from aligner.errors import UserError
 from aligner.tensor_files import LazyTensor, NamedTensors, host_bytes, open_tensors, stream_tensors
 
 T = TypeVar("T")
@@ -28,6 +29,8 @@ def write_optimizer(state: NamedTensors, placeholders: Mapping[str, Tensor], fol
     stem = "optimizer" if world.size == 1 else f"optimizer-rank{world.rank}"
     stream_tensors(_own_turns(state, world), own, folder, stem)
     world.barrier()
+    if world.rank == 0 and open_optimizer(folder).keys() != placeholders.keys():
+        raise UserError(f"Rank 0 cannot see what the other ranks wrote to {folder}. Share that folder among the nodes.")
 
 
 def open_optimizer(folder: Path) -> dict[str, LazyTensor]:

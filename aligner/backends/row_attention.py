@@ -39,6 +39,10 @@ class RowAttention:
         """From the query [1, heads, T, D], and the key and value [1, kv heads, S, D], to [1, T, heads, D]."""
         if fits_flash_attention(query):
             return self._in_one_call(query, key, value, scale)
+        if not query.is_cpu:  # with fewer key heads, a GPU would use the kernel whose memory is quadratic in length
+            group = query.shape[1] // key.shape[1]
+            key = key.repeat_interleave(group, dim=1)
+            value = value.repeat_interleave(group, dim=1)
         queries = query.split(self._query_lengths, dim=2)
         keys = key.split(self._key_lengths, dim=2)
         values = value.split(self._key_lengths, dim=2)

@@ -82,10 +82,15 @@ class ModelOnRank:
         return self.dtype_bytes * self.local_parameters
 
     @property
+    def sequence_shards(self) -> int:
+        """Among how many ranks the activations between attention and the MLP are split."""
+        return self.layout.tensor if self.layout.sequence_parallel else 1
+
+    @property
     def layer_activation_bytes(self) -> float:
         """One layer's activations for one token. Tensor parallelism splits those inside attention and the MLP."""
         dimensions = self.dimensions
-        replicated = 4 * dimensions.width
+        replicated = 4 * dimensions.width / self.sequence_shards
         split = 3 * dimensions.width + 2 * dimensions.key_width + 4 * dimensions.mlp_width
         return self.dtype_bytes * (replicated + split / self.layout.tensor)
 
@@ -172,7 +177,7 @@ class TrainingMemory:
         layers = model.dimensions.layers
         stages = model.layout.pipeline
         if self._config.model.activations_checkpoint_granularity:
-            layer_inputs = layers * model.dimensions.width * model.dtype_bytes
+            layer_inputs = layers * model.dimensions.width * model.dtype_bytes / model.sequence_shards
             recomputed = 2 * stages * model.layer_activation_bytes  # one layer at a time, with its gradients
             per_token = layer_inputs + recomputed
         else:
@@ -248,7 +253,8 @@ class GenerationMemory:
             copies += 1  # the training model generates, and autocast keeps its weights in bf16 too
         if model.device.is_cpu and not model.bf16:
             copies += 1  # the weights again, rearranged for the CPU's decoding kernels
-        return copies * model.dtype_bytes * model.parameters.total / model.layout.generation_tensor
+        in_layers = (model.parameters.total - model.embedding_and_head) / model.layout.generation_tensor
+        return copies * model.dtype_bytes * (in_layers + model.embedding_and_head)
 
     @property
     def kv_cache(self) -> float:

@@ -89,14 +89,15 @@ def describe_memory(
             if isinstance(config, ActorConfig) and "reference" in files:
                 usage[pool][role] += ranks * other_reference_bytes(config, files["reference"], device)
             if not device.is_cpu:
-                host = _MemoryPool(f"the host of each node of the {role}") if cluster else _this_machine()
+                host = _MemoryPool(f"each node of the {role}, in host memory") if cluster else _this_machine()
                 usage[host][role] = host_bytes_per_node(config, files.get(role), workload, device)
 
     lines = []
     for pool, bytes_by_role in usage.items():
         total = sum(bytes_by_role.values())
         shares = ", ".join(f"{role} {size / GIB:.1f}" for role, size in bytes_by_role.items())
-        lines.append(f"Estimated memory on {pool.name}: {total / GIB:.1f} GiB ({shares})")
+        by_role = f" ({shares})" if len(bytes_by_role) > 1 else ""
+        lines.append(f"Estimated memory on {pool.name}: {total / GIB:.1f} GiB{by_role}")
         if pool.capacity is not None and total > pool.capacity:
             lines.append(f"  That is more than its {pool.capacity / GIB:.1f} GiB. docs/sizing.md lists what helps.")
     actor = roles["actor"]

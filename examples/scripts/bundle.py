@@ -18,14 +18,20 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 # The image's other packages are built against these, so the bundle never holds another version of them.
 KEPT = ("torch", "transformers", "numpy")
-EXTRAS = ("math", "megatron", "wandb")
+EXTRAS = ("math", "wandb")
+DRY_RUN = ("install", "--dry-run", "--break-system-packages")
+
+
+def run_pip(*arguments: object, quiet: bool = False) -> subprocess.CompletedProcess[str]:
+    """With -I, pip does not count packages in the user's home or on PYTHONPATH as part of the image."""
+    command = [sys.executable, "-I", "-m", "pip", "--quiet", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL if quiet else None, text=True)
 
 
 def pip(*arguments: object) -> str:
-    command = [sys.executable, "-m", "pip", "--quiet", *map(str, arguments)]
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    result = run_pip(*arguments)
     if result.returncode:
-        sys.exit(f"error: pip {arguments[0]} failed, for the reason above. The bundle is not complete.")
+        sys.exit(f"error: pip {arguments[0]} failed, for the reason above. No bundle was written.")
     return result.stdout
 
 
@@ -36,12 +42,23 @@ def image_versions() -> dict[str, str]:
     return {name: installed[name] for name in KEPT if name in installed}
 
 
-def requirements(extras: Sequence[str], wheels: Path, has_numpy_2: bool) -> list[str]:
-    """aligner's requirements. PyTriton goes into `wheels` and is replaced by its own, but for that of numpy 1."""
+def project_requirements(extras: Sequence[str]) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = [*project["dependencies"], *(line for extra in extras for line in project["optional-dependencies"][extra])]
+    return [*project["dependencies"], *(line for extra in extras for line in project["optional-dependencies"][extra])]
+
+
+def check_image(kept: dict[str, str], lines: list[str]) -> None:
+    for name, version in kept.items():
+        for line in lines:
+            is_about_it = line.startswith((f"{name}<", f"{name}>"))
+            if is_about_it and run_pip(*DRY_RUN, "--no-index", "--no-deps", line, quiet=True).returncode:
+                sys.exit(f"error: the image has {name} {version}, and aligner needs {line}. Use another image.")
+
+
+def without_pytriton(lines: list[str], wheels: Path, has_numpy_2: bool) -> list[str]:
+    """PyTriton goes into `wheels`, and is replaced by its own requirements, but for that of numpy 1."""
     (pytriton,) = (line for line in lines if line.startswith("nvidia-pytriton"))
-    lines.remove(pytriton)
+    lines = [line for line in lines if line != pytriton]
     (package,) = resolve("--no-deps", "--ignore-installed", pytriton)
     pip("wheel", "--no-deps", "--wheel-dir", wheels, f"{package['name']}=={package['version']}")
     lines += [line for line in package["requires_dist"] if "extra ==" not in line and not line.startswith("numpy")]
@@ -52,34 +69,44 @@ def requirements(extras: Sequence[str], wheels: Path, has_numpy_2: bool) -> list
 
 def resolve(*arguments: object) -> list[dict]:
     """The metadata of each package that pip would install."""
-    report = pip("install", "--dry-run", "--break-system-packages", "--report", "-", *arguments)
+    report = pip(*DRY_RUN, "--report", "-", *arguments)
     return [package["metadata"] for package in json.loads(report)["install"]]
 
 
 def make_bundle(folder: Path, extras: Sequence[str]) -> None:
     kept = image_versions()
+    lines = project_requirements(extras)
+    check_image(kept, lines)
     has_numpy_2 = not kept.get("numpy", "1").startswith("1")
     wheels = folder / "wheels"
     wheels.mkdir(parents=True)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as pins:
         print(*(f"{name}=={version}" for name, version in kept.items()), sep="\n", file=pins, flush=True)
         numpy = [] if has_numpy_2 else ["numpy<2"]
-        missing = resolve("--constraint", pins.name, *requirements(extras, wheels, has_numpy_2), *numpy)
+        missing = resolve("--constraint", pins.name, *without_pytriton(lines, wheels, has_numpy_2), *numpy)
     pip("wheel", "--no-deps", "--wheel-dir", wheels, ROOT, *(f"{each['name']}=={each['version']}" for each in missing))
     if has_numpy_2:
         pip("wheel", "--no-deps", "--wheel-dir", folder / "triton-numpy", "numpy<2")
-    (folder / "image.json").write_text(json.dumps({"python": "{}.{}".format(*sys.version_info), **kept}))
+    image = {"python": "{}.{}".format(*sys.version_info), **kept}
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*.whl"))}
+    (folder / "bundle.json").write_text(json.dumps({"image": image, "wheels": sizes}, indent=1))
     shutil.copy(Path(__file__).with_name("install_bundle.py"), folder / "install.py")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where to write the bundle; it must not exist yet")
-    parser.add_argument("--extras", nargs="*", choices=EXTRAS, default=["megatron"], help="default: megatron")
+    parser.add_argument("--extra", action="append", choices=EXTRAS, default=[], help="one to add to megatron")
     arguments = parser.parse_args()
     if arguments.folder.exists():
         sys.exit(f"error: {arguments.folder} exists. Delete it, or give another folder.")
-    make_bundle(arguments.folder, arguments.extras)
+    try:
+        arguments.folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=arguments.folder.parent) as scratch:
+            make_bundle(Path(scratch, "bundle"), ["megatron", *arguments.extra])
+            Path(scratch, "bundle").rename(arguments.folder)
+    except OSError as error:
+        sys.exit(f"error: cannot write {arguments.folder} ({error.strerror}). Give another folder.")
     size = sum(path.stat().st_size for path in arguments.folder.rglob("*.whl"))
     print(f"Wrote {size / 2**20:.0f} MiB. In the image, run: python {arguments.folder / 'install.py'} ENVIRONMENT")
 

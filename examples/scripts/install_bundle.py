@@ -16,12 +16,16 @@ from pathlib import Path
 BUNDLE = Path(__file__).resolve().parent
 
 
-def check_image() -> None:
-    if not (BUNDLE / "image.json").exists():
+def check_bundle() -> None:
+    if not (BUNDLE / "bundle.json").exists():
         sys.exit(f"error: {BUNDLE} is not a whole bundle. Make one with bundle.py, and run the install.py in it.")
+    contents = json.loads((BUNDLE / "bundle.json").read_text())
+    for name, size in contents["wheels"].items():
+        if not (BUNDLE / name).exists() or (BUNDLE / name).stat().st_size != size:
+            sys.exit(f"error: {BUNDLE / name} is missing or cut off. Copy the bundle again.")
     found = {package.name.lower(): package.version for package in reversed(list(metadata.distributions()))}
     found["python"] = sysconfig.get_python_version()
-    for name, version in json.loads((BUNDLE / "image.json").read_text()).items():
+    for name, version in contents["image"].items():
         if found.get(name) != version:
             sys.exit(
                 f"error: the bundle is for an image with {name} {version}, and {sys.executable} has "
@@ -45,6 +49,9 @@ def install(target: Path) -> None:
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(target)}))
     lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
     (packages / "zz_image.pth").write_text("".join(lines))
+    # Without a pip of its own, an activated environment would use the image's, and install into the image.
+    (target / "bin/pip").write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n')
+    (target / "bin/pip").chmod(0o755)
 
 
 def main() -> None:
@@ -53,8 +60,11 @@ def main() -> None:
     target = parser.parse_args().environment.resolve()
     if target.exists():
         sys.exit(f"error: {target} exists. Delete it, or give another folder.")
-    check_image()
-    install(target)
+    check_bundle()
+    try:
+        install(target)
+    except OSError as error:
+        sys.exit(f"error: cannot write {target} ({error.strerror}). Give another folder.")
     print(f"Installed. Test it with: {target / 'bin/aligner'} selftest")
 
 

@@ -4,7 +4,6 @@ Several layouts share one start-up. They are compared with plain transformers, o
 which other tests compare with plain transformers.
 """
 
-import importlib
 import os
 import sys
 from pathlib import Path
@@ -22,7 +21,6 @@ from aligner.algorithm.readout import HeadReadout
 from aligner.backends.collective import CollectiveBackend
 from aligner.backends.factory import local_backend
 from aligner.backends.interfaces import Row, roll_back_on_error
-from aligner.backends.megatron.shims import import_megatron
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.load import load_config
@@ -385,8 +383,6 @@ def main(folder, rank, size, *cases):
         torch.cuda.set_device(device)
     compute = ComputeDevice(device, torch.float32)
     ranks = Ranks.join(compute, int(rank), int(size), f"file://{folder}/store", end_process=lambda _: os._exit(3))
-    import_megatron(on_cpu=device.type == "cpu")
-    importlib.import_module("aligner.backends.megatron.optimizer").BUCKET_SIZE = 1000  # so that there are several
     for i, text in enumerate(cases):
         checks = [check_policy, check_first_forward, check_own_rows_only, check_losses, check_critic]
         if i == 0:
@@ -398,8 +394,8 @@ def main(folder, rank, size, *cases):
         for check in checks:
             print(check.__name__, text, flush=True)
             check(Case(Path(folder), ranks.world, text))
-    # megatron-core's global process groups would allow only one layout per process.
-    assert not sys.modules["megatron.core"].parallel_state.model_parallel_is_initialized()
+    if "megatron.core" in sys.modules:  # its global process groups would allow only one layout per process
+        assert not sys.modules["megatron.core"].parallel_state.model_parallel_is_initialized()
     if ranks.world.rank == 0:
         ranks.stop_followers()
     else:

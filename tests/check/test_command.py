@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from aligner.check.memory import TargetDevice
 from aligner.cli import main
 from tests.support import runs, tiny
 
@@ -34,7 +35,7 @@ def test_a_valid_run_shows_a_prompt_as_each_model_sees_it_and_its_needs(check, t
     assert code == 0
     assert "megatron on 4 ranks, 2-way pipeline parallel, 2-way data" in out
     assert "each GPU of the actor" in out
-    assert "on the host of each node of the actor: 3.9 GiB" in out  # two ranks' libraries, and next to no tensors
+    assert "each node of the actor, in host memory: 3.9 GiB" in out  # two ranks' libraries, and next to no tensors
 
 
 def test_every_problem_is_reported_at_once(check, tmp_path, monkeypatch):
@@ -82,3 +83,16 @@ def test_a_folder_that_cannot_be_made_and_a_missing_shard_are_found(check, model
     )
     code, _, err = check(f"run_dir={models.prompts}/run", f"reward.rm_model_file={folder}")
     assert code == 2 and "lacks two.safetensors" in err and f"{models.prompts} is no folder" in err
+
+
+def test_a_larger_cache_is_suggested_only_while_the_default_holds_too_few_responses(check, monkeypatch):
+    def advice(gib, *overrides):
+        monkeypatch.setattr("aligner.check.summary.TargetDevice", lambda kind: TargetDevice(kind, gib * 2**30))
+        monkeypatch.setattr("aligner.check.memory.GenerationMemory.row_bytes", 2**30)
+        return re.findall(
+            r"generates (\d+) of its 17 .*rollout_micro_batch_size=(\d+)", check("--cluster", *overrides)[1]
+        )
+
+    assert advice(80) == [("10", "17")]
+    assert advice(16) == [("2", "12")]
+    assert advice(160) == advice(80, "actor.model.ppo.rollout_micro_batch_size=4") == []

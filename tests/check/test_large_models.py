@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
 
-from aligner.tensor_files import _write_header
+from aligner import tensor_files
 from tests.backends.test_gpu_path import on_meta
 from tests.support import tiny
 
@@ -26,7 +26,7 @@ full = pytest.mark.full
 
 
 def save_sparse_model(folder, size, built_class):
-    """Its file has the full size, and takes no space."""
+    """Its files have their full size, and take no space."""
     config = LlamaConfig(
         **SHAPES[size], num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192, num_labels=1
     )
@@ -36,9 +36,13 @@ def save_sparse_model(folder, size, built_class):
     config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     weights = dict(model.named_parameters())
-    path = folder / "model.safetensors"
-    _write_header(path, weights)
-    os.truncate(path, path.stat().st_size + sum(weight.nbytes for weight in weights.values()))
+    files = []
+    for number, group in enumerate(tensor_files._by_file(weights.items(), 5 * 10**9), start=1):
+        path = tensor_files._numbered(folder, "model", number)
+        tensor_files._write_header(path, group)
+        files.append({name: weight.nbytes for name, weight in group.items()})
+        os.truncate(path, path.stat().st_size + sum(files[-1].values()))
+    tensor_files._name_or_index(folder, "model", files)
 
 
 @pytest.mark.parametrize(
@@ -57,4 +61,5 @@ def test_a_rank_takes_what_check_expects_on_its_device_and_its_host(tmp_path, si
     gib = {name: size / 2**30 for name, size in on_meta("memory", tmp_path, role, rank, *OVERRIDES[size]).items()}
     print(f"{size} {role}, rank {rank}:", ", ".join(f"{name} {size:.1f} GiB" for name, size in gib.items()))
     assert 0.85 * gib["device estimate"] < gib["device"] < 1.1 * gib["device estimate"]
-    assert 0.5 * gib["host estimate"] < gib["host"] <= gib["host estimate"]
+    in_transit = 2 * 4 * 128256 * SHAPES[size]["hidden_size"] / 2**30  # the estimate allows two float32 embeddings
+    assert 0 <= gib["host estimate"] - gib["host"] < in_transit + 0.1

@@ -20,7 +20,7 @@ from aligner.backends.megatron.model import MegatronModel
 from aligner.backends.named_tensors import host_copy
 from aligner.backends.spec import TrainingSpec
 
-BUCKET_SIZE: int | None = None  # parameters that are reduced or gathered in one message; None lets megatron-core choose
+_USUAL_BUCKET_SIZE = 40_000_000  # megatron-core's: the parameters that are reduced or gathered in one message
 _MAIN = "main"
 
 
@@ -40,13 +40,14 @@ class DistributedOptimizer:
         self._model = model
         self._groups = groups
         self._training = training
+        quarter = sum(parameter.numel() for parameter in model.parameters()) // 4
         overlaps = groups.dp_cp.size() > 1
         ddp_config = DistributedDataParallelConfig(
             use_distributed_optimizer=self.is_adam,  # megatron-core shards only Adam over the data-parallel ranks
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=overlaps,  # with the last micro-batch's backward pass
             overlap_param_gather=overlaps and self.is_adam,  # with the next forward pass
-            bucket_size=BUCKET_SIZE,
+            bucket_size=quarter if quarter < _USUAL_BUCKET_SIZE else None,  # one bucket would overlap with nothing
         )
         self.ddp = DistributedDataParallel(model.config, ddp_config, model, pg_collection=groups)
         model.config.no_sync_func = self.ddp.no_sync
@@ -142,6 +143,10 @@ class DistributedOptimizer:
             for group in self._inner.param_groups:
                 group["step"] = steps
 
+    def updates(self, parameter: Tensor) -> bool:
+        """Whether this rank updates any part of it."""
+        return not self.is_adam or parameter in self._wrapper.model_param_gbuf_map
+
     def gather_state(self, kind: str, parameter: Tensor) -> Tensor:
         """Collective over the data- and context-parallel ranks. The result has the parameter's shape."""
         whole = torch.zeros_like(parameter, dtype=torch.float32)
@@ -166,7 +171,7 @@ class DistributedOptimizer:
         """The span of the flattened parameter that this rank updates, if any, and a view of its state there."""
         if not self.is_adam:
             return slice(None), vars(parameter)["main_param"].detach().view(-1)
-        if parameter not in self._wrapper.model_param_gbuf_map:
+        if not self.updates(parameter):
             return None
         span = self._wrapper._get_model_param_range_map(parameter)["param"]
         state = self._wrapper._get_main_param_and_optimizer_states(parameter)

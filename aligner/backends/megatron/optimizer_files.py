@@ -41,5 +41,5 @@ def load_state(optimizer: DistributedOptimizer, weights: WeightMap, folder: Path
     for kind in optimizer.state_kinds:
         of_kind = {key.removesuffix(f"/{kind}"): tensor for key, tensor in stored.items() if key.endswith(f"/{kind}")}
         if of_kind:
-            for parameter, state in weights.read_state(of_kind):
+            for parameter, state in weights.read_state(of_kind, optimizer.updates):
                 optimizer.set_state(kind, parameter, state)

@@ -110,7 +110,8 @@ class PackedMicroBatch:
         logits = logits[:, : self._spec.files.vocab_size - first_token]  # without the vocabulary's padding
         logits = logits.float() / self._spec.temperature
         max_logit = logits.detach().amax(-1, keepdim=True)
-        dist.all_reduce(max_logit, dist.ReduceOp.MAX, group=self._groups.tp)
+        if self._groups.tp.size() > 1:  # on one rank, two threads may be here at once, which NCCL does not allow
+            dist.all_reduce(max_logit, dist.ReduceOp.MAX, group=self._groups.tp)
         return logits - max_logit
 
 

@@ -48,13 +48,16 @@ class WeightMap:
             else:
                 self._read_into(parameter, mapping, stored)
 
-    def read_state(self, stored: Mapping[str, LazyTensor]) -> Iterator[tuple[nn.Parameter, Tensor]]:
-        """Each of this rank's parameters, with its part of float32 tensors that are named and shaped as the weights."""
+    def read_state(
+        self, stored: Mapping[str, LazyTensor], is_wanted: Callable[[Tensor], bool]
+    ) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Each wanted parameter of this rank, with its part of float32 tensors that are stored as the weights are."""
         for mapping in self._local_mappings:
             parameter = self._parameters[mapping.name]
-            part = torch.empty_like(parameter, dtype=torch.float32)
-            self._read_into(part, mapping, stored)
-            yield parameter, part
+            if is_wanted(parameter):
+                part = torch.empty_like(parameter, dtype=torch.float32)
+                self._read_into(part, mapping, stored)
+                yield parameter, part
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:
         """Collective, at each item. Every rank gets every weight, whole and under its Hugging Face name."""
