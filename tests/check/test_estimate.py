@@ -96,6 +96,7 @@ def tensors_kept():
 def peak_allocated(tmp_path):
     """The most that the block has allocated at one time, as PyTorch's allocator reports it."""
     measured = Measured()
+    gc.collect()  # or what earlier tests left would be freed in the block, and count against its allocations
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
         yield measured
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
