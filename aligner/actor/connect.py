@@ -55,7 +55,7 @@ def connect_reward(
     _check_data_suits_functions(server.description, data)
     context = _reward_context(server.description, config, data)
     reward = RemoteReward(server, policy, exclusive=config.trainer.deterministic, context=context)
-    reward.check_lengths([*data.train.longest(), *data.validation], data.max_new_tokens)
+    reward.check_lengths(data.longest_and_validation(), data.max_new_tokens)
     return reward
 
 

@@ -10,6 +10,7 @@ from aligner.context import RoleContext
 from aligner.data.training_prompts import PromptData
 from aligner.digests import digest
 from aligner.distributed.device import threads_per_rank
+from aligner.environments.arena import EpisodeArena
 from aligner.generation.builtin.decode_loop import DecodeRules
 from aligner.generation.builtin.engine import BuiltinEngine
 from aligner.generation.engine_api import Engine
@@ -25,6 +26,7 @@ def create_rollout_generator(
     policy: CollectiveBackend,
     context: RoleContext,
     timer: PhaseTimer,
+    arena: EpisodeArena | None,
 ) -> RolloutGenerator:
     """The caller must close its engine."""
     ppo = config.model.ppo
@@ -33,7 +35,7 @@ def create_rollout_generator(
     engine: Engine
     if ppo.generation.engine == "builtin":
         threads = threads_per_rank(config.trainer.generation_threads, compute.local_ranks)
-        engine = BuiltinEngine(policy, rules, threads, context.pause.check, timer)
+        engine = BuiltinEngine(policy, rules, threads, context.pause, timer)
     else:
         # At the top, these imports would delay every run.
         from aligner.generation.vllm.engine import ActorSide, VllmEngine
@@ -46,7 +48,7 @@ def create_rollout_generator(
         actor = ActorSide(policy, compute.device, run_folder, weights_folder, token, context.pause, timer)
         sampler = VllmSampler.of(ppo, files, rules.stop, data.max_new_tokens)
         engine = VllmEngine(actor, sampler, GeneratorFit(config, files, data.max_rollout_tokens))
-    return RolloutGenerator(engine, files.tokenizer, rules.stop.end_tokens)
+    return RolloutGenerator(engine, files.tokenizer, rules.stop.end_tokens, arena)
 
 
 def _weights_folder(weights_dir: str | None, run_folder: Path) -> Path:

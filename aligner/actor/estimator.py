@@ -92,6 +92,8 @@ class AdvantageEstimator:
             ref_logprobs=ref_logprobs,
             kl_penalties=penalties,
             values=None if values is None else values[sampled],
+            turn_lengths=rollout.turn_lengths.astype(np.int64),
+            turn_rewards=rollout.turn_rewards.copy(),
         )
 
     def _checked(self, result: Advantages, step: int, batch: Sequence[Rollout]) -> list[np.ndarray]:

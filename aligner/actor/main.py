@@ -32,12 +32,14 @@ from aligner.config.actor import ActorConfig
 from aligner.config.layout import layout_of
 from aligner.context import RoleContext
 from aligner.data.training_prompts import PromptData
+from aligner.environments.arena import EpisodeArena
+from aligner.environments.host_messages import HostDescription
 from aligner.errors import raise_problems
 from aligner.models.model_files import ModelFiles
 from aligner.rollouts.buffer import RolloutBuffer
 from aligner.storage.replay import ReplayData, dump_metadata
 from aligner.storage.run_directory import RunDirectory
-from aligner.storage.run_record import HAS_OTHER_REFERENCE
+from aligner.storage.run_record import HAS_OPENENV, HAS_OTHER_REFERENCE
 from aligner.storage.tracking import tracking
 
 log = logging.getLogger(__name__)
@@ -50,16 +52,20 @@ def main(config: ActorConfig, context: RoleContext) -> None:
 
 def _train(config: ActorConfig, context: RoleContext, resources: ExitStack) -> None:
     run = RunDirectory(config)
-    models, data = _check_inputs(config, context)
+    models, data, environment = _check_inputs(config, context)
     files = models["actor"]
     functions = AlgorithmFunctions.of(config)
     run.add_inputs(data.digests() | {"backend": layout_of(config).backend})
-    run.add_derived_settings(_derived_settings(config, functions))
+    run.add_derived_settings(_derived_settings(config, functions, environment))
     context.on_checked()
+    arena = None
+    if isinstance(data, PromptData) and environment is not None:
+        arena = resources.enter_context(closing(EpisodeArena(config, files, data.train.encoder, environment)))
+        arena.start_workers()
 
     plan = _plan_run(config, data.rollouts)
     backend = create_backend(policy_spec(config, files), context.ranks)
-    max_length = config.model.ppo.length_params.limit(files.context_length)
+    max_length = config.max_sampled_tokens(files.context_length)
     policy = PolicyTrainer(backend, config, plan, functions.policy_loss, max_length)
     estimator = AdvantageEstimator(config, functions.estimator, max_length)
     run.add_inputs({"reference": backend.digest()})
@@ -78,7 +84,7 @@ def _train(config: ActorConfig, context: RoleContext, resources: ExitStack) -> N
         reference = load_reference(config, models.get("reference", files), backend, context, run)
         critic_server = connect_critic(config, files, data, run)
         reward = connect_reward(config, files, data, run, critic_server)
-        generator = create_rollout_generator(config, files, data, backend, context, timer)
+        generator = create_rollout_generator(config, files, data, backend, context, timer, arena)
         resources.enter_context(closing(generator.engine))
         recompute = LogprobRecomputer.of(config, files, backend, context.ranks.world.compute.dtype, timer)
         scorer = RolloutScorer(reference, reward, context.pause, timer, generator.engine.streams)
@@ -104,7 +110,7 @@ def _train(config: ActorConfig, context: RoleContext, resources: ExitStack) -> N
         _warn_if_shortened(run.metrics.last_step, last_step)
         run.begin(keep_up_to=last_step)
         run.save_tokenizer(files.tokenizer)
-        recorder = StepRecorder(run.metrics, validator, on_step, timer, config.remote_critic_rm.reward_model.enabled)
+        recorder = StepRecorder(run.metrics, validator, on_step, timer, config.has_rewards)
         loop = TrainingLoop(step, recorder, checkpointer, profiler, context.pause)
         last_step, model_folder = loop.run(run.steps_done)
     resources.close()  # so that no generation writes to the run while it is being finished
@@ -123,18 +129,24 @@ def _warn_if_shortened(reached_step: int, last_step: int) -> None:
         )
 
 
-def _check_inputs(config: ActorConfig, context: RoleContext) -> tuple[dict[str, ModelFiles], PromptData | ReplayData]:
+def _check_inputs(
+    config: ActorConfig, context: RoleContext
+) -> tuple[dict[str, ModelFiles], PromptData | ReplayData, HostDescription | None]:
     """Under `aligner run`, the actor checks its servers' settings and models together with its own."""
     inspection = inspect_roles({**context.peers, "actor": config}, named=bool(context.peers))
     raise_problems(inspection.problems)
     assert inspection.data is not None
-    return inspection.files, inspection.data
+    return inspection.files, inspection.data, inspection.environment
 
 
-def _derived_settings(config: ActorConfig, functions: AlgorithmFunctions) -> dict[str, object]:
+def _derived_settings(
+    config: ActorConfig, functions: AlgorithmFunctions, environment: HostDescription | None
+) -> dict[str, object]:
     code = {f"The code that {key} names": digest for key, digest in functions.source_digests().items()}
+    if environment is not None:
+        code["The code of the environment"] = environment["source"]
     has_other_reference = config.model.ppo.reference.restore_from_path is not None
-    return {**code, HAS_OTHER_REFERENCE: has_other_reference}
+    return {**code, HAS_OTHER_REFERENCE: has_other_reference, HAS_OPENENV: config.environment.url is not None}
 
 
 def _plan_run(config: ActorConfig, available_rollouts: int) -> RunPlan:

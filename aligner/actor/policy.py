@@ -81,6 +81,11 @@ class PolicyTrainer:
             "every response was cut off at model.ppo.length_params.max_length, and those do not train the actor. "
             "Raise it, set model.ppo.sampling_params.end_strings, or set trainer.ppo.train_on_unfinished=true."
         )
+        if batch[0].is_episode:
+            cause = (
+                "every episode was cut off at model.encoder_seq_length, and those do not train the actor. Raise it, "
+                "lower environment.max_turns or max_observation_tokens, or set trainer.ppo.train_on_unfinished=true."
+            )
         if self.counters.idle_steps >= _MAX_IDLE_STEPS:
             raise UserError(f"No trainable token in {_MAX_IDLE_STEPS} steps in a row: {cause} {ACCEPT_CHANGES_HINT}")
         log.warning("Step %d has no trainable token: %s", step, cause)

@@ -20,5 +20,10 @@ def response_logprobs(output: np.ndarray) -> np.ndarray:
     return output[:, 0].copy()
 
 
+def sampled_logprobs(output: np.ndarray, rollout: Rollout) -> np.ndarray:
+    """The same, with 0 for the tokens that the policy did not sample."""
+    return np.where(rollout.sampled, output[:, 0], np.float32(0))
+
+
 def response_entropies(output: np.ndarray) -> np.ndarray:
     return output[:, 1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from aligner.actor.policy_rows import policy_row, response_logprobs
+from aligner.actor.policy_rows import policy_row, sampled_logprobs
 from aligner.actor.timing import PhaseTimer
 from aligner.backends.interfaces import ScoringBackend
 from aligner.config.actor import ActorConfig
@@ -51,7 +51,7 @@ class LogprobRecomputer:
         with self.timer("recompute"):
             outputs = self.policy.score([policy_row(rollout) for rollout in due])
         recomputed = {
-            rollout.id: replace(rollout, logprobs=response_logprobs(output), sampler_logprobs=rollout.logprobs)
+            rollout.id: replace(rollout, logprobs=sampled_logprobs(output, rollout), sampler_logprobs=rollout.logprobs)
             for rollout, output in zip(due, outputs, strict=True)
         }
         self._warn_of_large_gap(sampler_gap(list(recomputed.values())), policy_version)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from aligner.actor.model_specs import reference_spec
-from aligner.actor.policy_rows import policy_row, response_logprobs
+from aligner.actor.policy_rows import policy_row, sampled_logprobs
 from aligner.backends.factory import create_backend
 from aligner.backends.interfaces import Row, ScoringBackend
 from aligner.config.actor import ActorConfig
@@ -23,7 +23,7 @@ class ReferenceModel:
     def add_logprobs(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         outputs = self.score([policy_row(rollout) for rollout in rollouts])
         return [
-            replace(rollout, ref_logprobs=np.where(rollout.sampled, response_logprobs(output), np.float32(0)))
+            replace(rollout, ref_logprobs=sampled_logprobs(output, rollout))
             for rollout, output in zip(rollouts, outputs, strict=True)
         ]
 

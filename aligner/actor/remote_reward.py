@@ -72,10 +72,7 @@ class RemoteReward:
 
         A batch's shape changes a model's bits, so the split into requests does not depend on what is stored already.
         """
-        samples = [
-            RewardSample(prompt, rollout.response, rollout.tokens, rollout.finished)
-            for rollout, prompt in zip(rollouts, prompts, strict=True)
-        ]
+        samples = [_sample_of(rollout, prompt) for rollout, prompt in zip(rollouts, prompts, strict=True)]
         contexts = self._context.of_rollouts(rollouts, prompts) if self._context else []
         context_size = self._context.max_row_size(contexts, rewards) if self._context else 0
         for request in self._split(samples, context_size):
@@ -176,6 +173,16 @@ class RemoteReward:
             inputs |= self._format.request("text", samples)
             inputs["rows"] = text_column([sample.prompt.record.source for sample in samples])
         return inputs
+
+
+def _sample_of(rollout: Rollout, prompt: Prompt) -> RewardSample:
+    """An episode's prompt may be the environment's, and not the record's."""
+    conversation = None
+    if rollout.is_episode:
+        opening, turns = rollout.split_messages() or (None, [])
+        prompt = replace(prompt, text=rollout.prompt, messages=opening, tokens=rollout.tokens[: rollout.prompt_length])
+        conversation = None if opening is None else opening + turns
+    return RewardSample(prompt, rollout.response, rollout.tokens, rollout.finished, conversation)
 
 
 def _row_size(array: np.ndarray) -> int:

@@ -26,6 +26,8 @@ class RewardContext:
                 context["tokens"] = rollout.tokens[rollout.prompt_length :].tolist()
             if keywords & {"messages", "prompts", "completions"}:
                 context["prompt_messages"] = prompt.messages
+                if rollout.is_episode:
+                    context["prompt_messages"], context["turn_messages"] = rollout.split_messages() or (None, None)
             contexts.append(context)
         return contexts
 

@@ -1,6 +1,6 @@
 """Turns prompts into rollouts, with a generation engine. What is on disk already is never generated again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +9,15 @@ import numpy as np
 
 from aligner.background import completed
 from aligner.data.prompts import Prompt
-from aligner.generation.engine_api import Completion, Engine, GenerationJob, GenerationRequest
+from aligner.environments.arena import EpisodeArena
+from aligner.environments.episode import EpisodeStart
+from aligner.generation.engine_api import Completion, Engine, EpisodeJob, GenerationJob, GenerationRequest
 from aligner.models.tokenizer import Tokenizer
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.rollout_store import RolloutStore
+
+_Keep = Callable[[Sequence[Rollout]], None]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class RolloutGenerator:
     engine: Engine
     tokenizer: Tokenizer
     end_tokens: Sequence[int]
+    arena: EpisodeArena | None = None  # None in a run with no environment
 
     def start(self, request: RolloutRequest, store: RolloutStore, step: int) -> Generation:
         """Returns once the policy's weights may change. The rollouts are stored under `step`, the current one."""
@@ -49,18 +54,34 @@ class RolloutGenerator:
         if not missing:
             return Generation(futures, completed({}))
 
-        def deliver(completions: Mapping[int, Completion]) -> None:
-            rollouts = [self._rollout(request, missing[index], completions[index]) for index in sorted(completions)]
+        def keep(rollouts: Sequence[Rollout]) -> None:
             store.pending.add_generation(step, rollouts)
             for rollout in rollouts:
                 futures[rollout.id].set_result(rollout)
 
-        requests = [
-            GenerationRequest(request.prompts[i].tokens, (*request.seed, i), i // request.group_size) for i in missing
-        ]
-        times = self.engine.submit(GenerationJob(requests, request.policy_version, request.max_rows, deliver))
+        times = self._play(request, missing, keep) if self.arena else self._sample(request, missing, keep)
         times.add_done_callback(partial(_pass_on_failure, list(futures.values())))
         return Generation(futures, times)
+
+    def _sample(self, request: RolloutRequest, ids: Sequence[int], keep: _Keep) -> Future[Metrics]:
+        def deliver(completions: Mapping[int, Completion]) -> None:
+            keep([self._rollout(request, ids[index], completions[index]) for index in sorted(completions)])
+
+        requests = [
+            GenerationRequest(request.prompts[i].tokens, (*request.seed, i), i // request.group_size) for i in ids
+        ]
+        return self.engine.submit(GenerationJob(requests, request.policy_version, request.max_rows, deliver))
+
+    def _play(self, request: RolloutRequest, ids: Sequence[int], keep: _Keep) -> Future[Metrics]:
+        assert self.arena is not None
+        starts = [EpisodeStart(i, i // request.group_size, request.prompts[i], (*request.seed, i)) for i in ids]
+        episodes = [self.arena.episode(start, request.seed) for start in starts]
+
+        def deliver(indices: Sequence[int]) -> None:
+            keep([episodes[index].rollout(request.policy_version) for index in sorted(indices)])
+
+        max_episodes = self.arena.max_episodes or len(episodes)
+        return self.engine.play(EpisodeJob(episodes, request.policy_version, request.max_rows, max_episodes, deliver))
 
     def _rollout(self, request: RolloutRequest, rollout_id: int, completion: Completion) -> Rollout:
         prompt = request.prompts[rollout_id]

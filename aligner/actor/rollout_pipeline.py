@@ -17,8 +17,8 @@ from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.rollout_store import RolloutStore
 
-# Each use of the seed has its own random stream. The prompt order has 1, inner epochs 2, validation 4, and held-out
-# prompts 5.
+# Each use of the seed has its own random stream. The prompt order has 1, inner epochs 2, validation 4, held-out
+# prompts 5, and environments 6.
 _TRAINING_STREAM = 3
 
 

@@ -16,7 +16,7 @@ from aligner.storage.pending import Reward, StepRewards
 
 
 class NoReward:
-    """Takes the reward server's place in a run that has none, as in distillation. Every reward is 0."""
+    """Takes the reward server's place in a run that has none, as in distillation. Its rewards are 0."""
 
     parallel_requests = 0
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,9 @@ class ScoredResponse:
     ref_logprobs: np.ndarray | None  # None in a run with no reference model
     kl_penalties: np.ndarray
     values: np.ndarray | None  # None in a run with no critic
+    # Unlike those, these two have an entry for each turn of an episode. They are empty without an environment.
+    turn_lengths: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # in sampled tokens
+    turn_rewards: np.ndarray = field(default_factory=lambda: np.empty(0))  # part of `reward`; tools give none
 
     @property
     def length(self) -> int:
@@ -30,7 +33,11 @@ class ScoredResponse:
 
     @property
     def token_rewards(self) -> np.ndarray:
-        return token_rewards(self.reward, self.kl_penalties)
+        """A turn's reward falls on its last token. The server's reward and any shaping fall on the last of all."""
+        earlier = self.turn_rewards[:-1].astype(np.float64)
+        rewards = token_rewards(self.reward - earlier.sum(), self.kl_penalties)
+        rewards[np.cumsum(self.turn_lengths[: len(earlier)], dtype=np.int64) - 1] += earlier
+        return rewards
 
 
 @dataclass(frozen=True, eq=False)

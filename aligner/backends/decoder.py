@@ -1,7 +1,8 @@
 """What a back end gives the built-in generation engine: a model to decode with."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from torch import Tensor
@@ -20,8 +21,38 @@ class Decoder(Protocol):
         """Continue with only these rows, in this order. A row that keeps its index is not copied."""
 
 
+@dataclass(frozen=True, eq=False)
+class RowCache:
+    """The keys and values of one sequence, outside any decoder."""
+
+    tokens: np.ndarray
+    layers: dict[int, Tensor]  # each [2, kv heads, tokens, D]
+
+    @property
+    def bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers.values())
+
+
+@runtime_checkable
+class ResumableDecoder(Decoder, Protocol):
+    """A decoder whose rows can leave with their cache, and go on in another decoder. Episodes do that between turns."""
+
+    def cache_of(self, row: int, tokens: np.ndarray) -> RowCache:
+        """A copy. `tokens` are those that this running row has been given."""
+
+    def count_that_can_resume(self, prompts: Sequence[np.ndarray], caches: Sequence[RowCache]) -> int:
+        """Like `count_that_fit`, for prompts whose starts are in `caches`."""
+
+    def resume(self, tokens: Sequence[int], prompts: Sequence[np.ndarray], caches: Sequence[RowCache]) -> Tensor:
+        """Like `step`, but only the tokens after each prompt's cache go through the model."""
+
+
 class GenerationModel(Protocol):
     """One rank's copy of the policy, or with tensor parallelism its part of a copy. A copy is called a replica."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """The room that a decoder's cache has by default."""
 
     def decoder(self, rows: int, length: int, max_rows: int | None) -> Decoder:
         """A decoder for `rows` sequences of up to `length` tokens. Without `max_rows`, memory limits the batch size."""

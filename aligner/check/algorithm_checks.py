@@ -64,7 +64,7 @@ def _try_loss(config: ActorConfig, loss: TrainerFunction) -> None:
 
 def check_overlong_buffer(config: ActorConfig, policy: ModelFiles) -> None:
     ppo = config.trainer.ppo
-    max_length = config.model.ppo.length_params.limit(policy.context_length)
+    max_length = config.max_sampled_tokens(policy.context_length)
     if ppo.overlong_tokens(max_length) > max_length:
         raise UserError(
             f"trainer.ppo.overlong_buffer={ppo.overlong_buffer:g} is more than a response's {max_length} tokens. "

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 
+from aligner.check.environment_checks import describe_episode
 from aligner.check.inspection import inspect_roles
 from aligner.check.prefetch import prefetch_model
 from aligner.check.start_conditions import check_role_can_start
@@ -18,7 +19,7 @@ _MISSING_DATA_SYMPTOMS = ("No such file or directory", ": no prompt to use")
 
 def check(config: RunConfig, roles: dict[str, RoleConfig], placed: dict[str, RoleConfig], cluster: bool) -> None:
     """`placed` is `roles` with the threads and GPUs that a launch would give them."""
-    inspection = inspect_roles(roles, named=True)
+    inspection = inspect_roles(roles, named=True, reach_servers=not cluster)
     problems = _merge_problems(_config_problems(roles), inspection.problems)
     prompts = inspection.data if isinstance(inspection.data, PromptData) else None
     for role, role_config in roles.items():
@@ -31,6 +32,9 @@ def check(config: RunConfig, roles: dict[str, RoleConfig], placed: dict[str, Rol
     if prompts:
         with collect_problems(problems):
             _print_lines(describe_prompts(prompts, inspection.files))
+    if prompts and inspection.environment is not None:
+        with collect_problems(problems, "actor: "):
+            _print_lines(describe_episode(config.actor, inspection.files["actor"], prompts, inspection.environment))
     if inspection.workload:
         with suppress(UserError):  # whatever prevents an estimate is already among the problems
             layouts = describe_layouts(roles, inspection.workload)

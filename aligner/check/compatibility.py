@@ -66,7 +66,7 @@ def check_reward_is_scalar(config: RewardConfig, files: ModelFiles) -> None:
 def check_prompts_fit_reward_model(reward: ModelFiles, policy: ModelFiles, data: PromptData) -> None:
     """If the reward model tokenizes the text itself, a response's length is unknown, so only the prompt must fit."""
     reward_format = RewardFormat(describe_model(reward), policy)
-    for prompt in [*data.train.longest(), *data.validation]:
+    for prompt in data.longest_and_validation():
         _, length = _model_input(reward, reward_format, prompt, SHORTEST_RESPONSE)
         if reward_format.is_policy_format(prompt):
             length = len(prompt.tokens) + data.max_new_tokens
@@ -79,7 +79,8 @@ def check_prompts_fit_reward_model(reward: ModelFiles, policy: ModelFiles, data:
 
 
 def warn_if_prompt_format_differs(reward: ModelFiles, data: PromptData) -> None:
-    if not reward.ending:  # only a model from `aligner train-reward` records what it was trained on
+    # Only a model from `aligner train-reward` records what it was trained on.
+    if not reward.ending or not data.train[0].text:
         return
     trained_on = "plain text" if reward.tokenizer.template is None else "conversations"
     prompts_are = "plain text" if data.train[0].messages is None else "conversations"

@@ -13,6 +13,7 @@ from aligner.check.compatibility import (
     warn_if_prompt_format_differs,
 )
 from aligner.check.disk_space import check_disk_space
+from aligner.check.environment_checks import check_reward_names, check_template_writes_results
 from aligner.check.function_checks import check_reward_function
 from aligner.check.generator_checks import check_generator_suits_policy, check_policy_suits_vllm
 from aligner.check.reference_model import open_reference
@@ -24,6 +25,8 @@ from aligner.config.generator import GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.run import RoleConfig
 from aligner.data.training_prompts import PromptData, read_prompts
+from aligner.environments.host_messages import HostDescription
+from aligner.environments.worker_slot import describe_environment
 from aligner.errors import collect_problems, raise_problems
 from aligner.models.model_files import ModelFiles
 from aligner.models.template_choice import install_chat_template
@@ -39,11 +42,15 @@ class Inspection:
     files: dict[str, ModelFiles] = field(default_factory=dict)  # by role, and "reference" if that is another model
     data: PromptData | ReplayData | None = None
     workload: Workload | None = None
+    environment: HostDescription | None = None  # None in a run that plays no episodes
     problems: list[str] = field(default_factory=list)
 
 
-def inspect_roles(roles: Mapping[str, RoleConfig], named: bool = False) -> Inspection:
-    """With `named`, each problem starts with its role. A check is skipped if what it needs could not be read."""
+def inspect_roles(roles: Mapping[str, RoleConfig], named: bool = False, reach_servers: bool = True) -> Inspection:
+    """With `named`, each problem starts with its role. A check is skipped if what it needs could not be read.
+
+    Without `reach_servers`, an OpenEnv server is not contacted.
+    """
     inspection = Inspection()
     for role, config in roles.items():
         prefix = f"{role}: " if named else ""
@@ -54,7 +61,13 @@ def inspect_roles(roles: Mapping[str, RoleConfig], named: bool = False) -> Inspe
         return inspection
     prefix = "actor: " if named else ""
     with collect_problems(inspection.problems, prefix):
-        inspection.data = _read_data(actor, inspection.files["actor"])
+        if (
+            actor.environment.is_set
+            and not actor.trainer.ppo.replay_from
+            and (reach_servers or not actor.environment.url)
+        ):
+            inspection.environment = describe_environment(actor, inspection.files["actor"].context_length)
+        inspection.data = _read_data(actor, inspection.files["actor"], inspection.environment)
         inspection.workload = Workload.of(actor, inspection.data)
     with collect_problems(inspection.problems, prefix):
         check_own_functions(actor)
@@ -69,7 +82,7 @@ def inspect_roles(roles: Mapping[str, RoleConfig], named: bool = False) -> Inspe
     _check_generator(roles.get("generator"), inspection)
     _check_critic(actor, roles.get("critic"), inspection)
     _check_reward_model(roles.get("reward"), inspection)
-    _check_reward_function(roles.get("reward"), inspection)
+    _check_reward_function(actor, roles.get("reward"), inspection)
     if inspection.workload:
         with collect_problems(inspection.problems, prefix):
             check_disk_space(actor, roles, inspection.files, inspection.workload)
@@ -83,11 +96,15 @@ def checked_models(role: str, config: RoleConfig) -> dict[str, ModelFiles]:
     return inspection.files
 
 
-def _read_data(actor: ActorConfig, policy: ModelFiles) -> PromptData | ReplayData:
+def _read_data(actor: ActorConfig, policy: ModelFiles, environment: HostDescription | None) -> PromptData | ReplayData:
     if actor.trainer.ppo.replay_from:
         install_chat_template(policy, actor.model.data)  # for the saved model
         return read_replay(actor, policy, Path(actor.trainer.ppo.replay_from))
-    return read_prompts(actor, policy, read_run_start(Path(actor.exp_manager.explicit_log_dir)))
+    tools = environment.get("tools") if environment else None
+    data = read_prompts(actor, policy, read_run_start(Path(actor.exp_manager.explicit_log_dir)), tools)
+    if tools:
+        check_template_writes_results(actor, policy, data.train[0])
+    return data
 
 
 def _check_generator(generator: RoleConfig | None, inspection: Inspection) -> None:
@@ -122,7 +139,9 @@ def _check_reward_model(reward: RoleConfig | None, inspection: Inspection) -> No
             warn_if_prompt_format_differs(files["reward"], inspection.data)
 
 
-def _check_reward_function(reward: RoleConfig | None, inspection: Inspection) -> None:
+def _check_reward_function(actor: ActorConfig, reward: RoleConfig | None, inspection: Inspection) -> None:
     if isinstance(reward, RewardConfig):
         with collect_problems(inspection.problems, "reward: "):
             check_reward_function(reward, inspection.data if isinstance(inspection.data, PromptData) else None)
+        with collect_problems(inspection.problems, "reward: "):
+            check_reward_names(actor, reward)

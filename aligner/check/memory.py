@@ -258,7 +258,14 @@ class GenerationMemory:
 
     @property
     def kv_cache(self) -> float:
-        return self.row_bytes * self.rows_at_once
+        """Between their turns, episodes keep their caches in a second room of the default size."""
+        kept = min(self._default_cache_bytes, self.row_bytes * self.rows_per_replica)
+        return self.row_bytes * self.rows_at_once + (kept if self._config.environment.is_set else 0)
+
+    @property
+    def _default_cache_bytes(self) -> float:
+        device = self._model.device
+        return CPU_CACHE_BYTES if device.is_cpu else device.memory / 8
 
     @property
     def row_bytes(self) -> float:
@@ -274,7 +281,5 @@ class GenerationMemory:
 
     @property
     def rows_at_once(self) -> int:
-        device = self._model.device
-        max_bytes = CPU_CACHE_BYTES if device.is_cpu else device.memory / 8
-        by_default = max(1, min(MAX_DECODE_ROWS, int(max_bytes // self.row_bytes)))
+        by_default = max(1, min(MAX_DECODE_ROWS, int(self._default_cache_bytes // self.row_bytes)))
         return min(self._config.model.ppo.rollout_micro_batch_size or by_default, self.rows_per_replica)

@@ -41,6 +41,10 @@ class _MemoryPool:
 def describe_prompts(data: PromptData, files: Mapping[str, ModelFiles]) -> list[str]:
     policy = files["actor"]
     prompt = data.train[0]
+    if data.max_episode_tokens:  # `describe_episode` shows the prompt
+        records = f"{len(data.train)} training and {len(data.validation)} validation records."
+        limits = f"A turn has up to {data.max_new_tokens} tokens, and an episode up to {data.max_episode_tokens}."
+        return [f"{records if prompt.record.fields else 'There is no data.'} {limits}", ""]
     prompt_tokens = prompt.tokens.tolist()
     lines = [
         f"{len(data.train)} training and {len(data.validation)} validation prompts. The longest has "

@@ -35,6 +35,8 @@ class Workload:
             stride = math.ceil(len(data.train) / _MAX_PROMPTS_MEASURED)
             prompt_length = fmean(len(prompt.tokens) for prompt in data.train[::stride])
             response_length = data.max_new_tokens
+            if data.max_episode_tokens:
+                response_length = data.max_episode_tokens - math.ceil(prompt_length)
         return cls(steps, per_step, prompt_length, response_length, max_sequence_length=data.max_rollout_tokens)
 
     @property

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from aligner.config.algorithm import AlgorithmConfig, PolicyLossConfig
+from aligner.config.environment import EnvironmentConfig
 from aligner.config.generator import WeightTransferName
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
@@ -270,6 +271,7 @@ class ActorConfig:
     pretrained_checkpoint: PretrainedConfig
     exp_manager: ActorExpManagerConfig
     model: ActorModelConfig
+    environment: EnvironmentConfig
 
     def __post_init__(self) -> None:
         self._check_groups()
@@ -286,6 +288,17 @@ class ActorConfig:
     @property
     def uses_vllm(self) -> bool:
         return self.model.ppo.generation.engine == "vllm" and not self.trainer.ppo.replay_from
+
+    @property
+    def has_rewards(self) -> bool:
+        return self.remote_critic_rm.reward_model.enabled or self.environment.gives_rewards
+
+    def max_sampled_tokens(self, context_length: int) -> int:
+        """The most tokens that the policy may sample in a rollout, in all its turns."""
+        per_turn = self.model.ppo.length_params.limit(context_length)
+        if not self.environment.is_set:
+            return per_turn
+        return min(context_length, per_turn * (self.environment.max_turns or context_length))
 
     def _check_groups(self) -> None:
         ppo = self.trainer.ppo
@@ -322,13 +335,15 @@ class ActorConfig:
             return
         ppo = self.trainer.ppo
         needs_rewards = {
-            "trainer.ppo.dynamic_sampling": ppo.dynamic_sampling,
-            "model.ppo.positive_lm_coef": self.model.ppo.positive_lm_coef,
+            "trainer.ppo.dynamic_sampling": ppo.dynamic_sampling and not self.has_rewards,
+            "model.ppo.positive_lm_coef": self.model.ppo.positive_lm_coef and not self.has_rewards,
             "remote_critic_rm.combine_rm_and_critic_server": self.remote_critic_rm.combine_rm_and_critic_server,
         }
         for key, is_set in needs_rewards.items():
             if is_set:
                 raise KeyConflict(f"{key} needs rewards, and remote_critic_rm.reward_model.enabled=false. Unset one.")
+        if self.has_rewards:
+            return
         if self.model.ppo.reference.restore_from_path is None:
             raise KeyConflict(
                 "model.ppo.reference.restore_from_path is not set. With remote_critic_rm.reward_model.enabled=false "

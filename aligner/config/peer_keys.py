@@ -44,9 +44,10 @@ _OTHER_SUBJECTS: list[PeerKeyRule] = [
     Equivalent("ref.log_prob_micro_batch_size*", "Use {model.ppo.forward_micro_batch_size}."),
     NoEquivalent("ref.*", "The reference model has no layout or memory settings of its own."),
     NoEquivalent("reward_model.rollout.*", "A reward model runs on the reward server, with no generation engine."),
-    NoEquivalent(
-        "multi_turn.* rollout.agent.* max_tool_calling_iterations", "There are no tools or multi-turn rollouts."
-    ),
+    Equivalent("max_assistant_turns max_user_turns max_tool_calling_iterations", "Use {environment.max_turns}."),
+    Equivalent("max_tool_response_length", "Use {environment.max_observation_tokens}."),
+    Equivalent("rollout.agent.num_workers", "Use {environment.workers}."),
+    Equivalent("multi_turn.* rollout.agent.*", "Use {environment.tools} or {environment.factory}."),
     Equivalent("global_profiler.* profiler.*", "Use {trainer.profile}, which writes a Perfetto trace."),
     Equivalent(
         "bypass_mode rollout_correction.loss_type",

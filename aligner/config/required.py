@@ -95,14 +95,25 @@ def _judge_key_problems(config: RewardConfig, prefix: str) -> list[str]:
 def _data_problems(config: ActorConfig | RewardTrainingConfig, prefix: str) -> list[str]:
     replay_from = config.trainer.ppo.replay_from if isinstance(config, ActorConfig) else None
     if replay_from is None:
+        if isinstance(config, ActorConfig) and config.environment.gives_rewards:
+            return _missing_rows(config, prefix)
         return _missing_files(config.model.data.data_prefix, f"{prefix}model.data.data_prefix")
     if not Path(replay_from).is_dir():
         return [f"{prefix}trainer.ppo.replay_from={replay_from}: no such folder. Give a run's actor/rollouts."]
     return []
 
 
-def _missing_files(files: DataPrefixConfig, key: str) -> list[str]:
-    if not files.train:
+def _missing_rows(config: ActorConfig, prefix: str) -> list[str]:
+    """An environment may make up its own tasks."""
+    files = config.model.data.data_prefix
+    key = f"{prefix}model.data.data_prefix"
+    if not files.train and config.trainer.ppo.max_steps <= 0:
+        return [f"With no {key}.train, nothing would end the run. Set {prefix}trainer.ppo.max_steps, or give the data."]
+    return _missing_files(files, key, needs_train=False)
+
+
+def _missing_files(files: DataPrefixConfig, key: str, needs_train: bool = True) -> list[str]:
+    if needs_train and not files.train:
         return [f"{key}.train is not set. Give the data: '{key}={{train:[a.jsonl],validation:[b.jsonl]}}'."]
     problems = []
     for split, paths in (("train", files.train), ("validation", files.validation)):

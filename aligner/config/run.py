@@ -45,7 +45,7 @@ def log_dir(config: ProgramConfig) -> Path:
 
 def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
     """The roles that this run must start, by name. The actor and the critic agree on whether the critic is combined."""
-    if _distils_without_rewards(config):
+    if _distils_without_rewards(config) or _has_only_environment_rewards(config):
         try:
             config = with_key(config, "actor.remote_critic_rm.reward_model.enabled", False)
         except KeyConflict as conflict:
@@ -109,9 +109,19 @@ def _distils_without_rewards(config: RunConfig) -> bool:
     ppo = config.actor.trainer.ppo
     has_teacher = config.actor.model.ppo.reference.restore_from_path is not None
     distils = has_teacher and ppo.advantage_estimator == "reinforce_plus_plus" and ppo.discount_factor == 0
+    return distils and not _names_reward_server(config)
+
+
+def _has_only_environment_rewards(config: RunConfig) -> bool:
+    combined = config.actor.remote_critic_rm.combine_rm_and_critic_server
+    if combined is None:
+        combined = config.actor.trainer.ppo.needs_critic and config.critic.trainer.ppo.combine_rm_and_critic_server
+    return config.actor.environment.gives_rewards and not combined and not _names_reward_server(config)
+
+
+def _names_reward_server(config: RunConfig) -> bool:
     reward = config.reward
-    has_rewards = reward.rm_model_file or reward.has_function or config.actor.remote_critic_rm.reward_model.ip
-    return distils and not has_rewards
+    return bool(reward.rm_model_file or reward.has_function or config.actor.remote_critic_rm.reward_model.ip)
 
 
 def _check_one_reward_source(config: RunConfig, combined: bool) -> None:

@@ -50,6 +50,14 @@ Url = Annotated[
     Field(description="an address such as http://127.0.0.1:8000"),
     _satisfies(lambda url: _is_url(url)),
 ]
+WebUrl = Annotated[
+    str,
+    Field(description="an address such as http://127.0.0.1:8000"),
+    _satisfies(lambda url: re.fullmatch(r"((http|ws)s?://)?[\w\[][\w.:\[\]-]*(/[^\s?#]*)?", url, re.I) is not None),
+]
+FunctionName = Annotated[
+    str, Field(description="a name as file.py:name or module:name"), _satisfies(lambda text: _is_function_address(text))
+]
 ModelName = Annotated[str, Field(pattern=r"^[_-]*[A-Za-z0-9][A-Za-z0-9_-]*$", description="letters, digits, _ and -")]
 Duration = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$", description="a time as DD:HH:MM:SS, in quotes in a file")]
 

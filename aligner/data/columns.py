@@ -48,6 +48,7 @@ _BLANK: tuple[object, ...] = (None, "", [], {}, "[]", "{}")
 @dataclass(frozen=True)
 class ColumnFinder:
     warns: ClassVar[bool] = True
+    prompt_is_optional: ClassVar[bool] = False
 
     prompt_key: str | None = None
     as_chat: bool | None = None  # whether plain text is a user's turn; with None, its column's name decides
@@ -74,6 +75,10 @@ class ColumnFinder:
                 raise UserError(f"{record.place}: the conversation holds only answers. Add a message to respond to.")
         self._warn_of_unused_columns(record, prompt)
         return prompt
+
+    def identity(self, record: Record) -> str:
+        """Records that share this are held out for validation together."""
+        return str(self.prompt(record))
 
     def pair(self, record: Record) -> tuple[Content, Content] | None:
         """The chosen and the rejected sample, each with its prompt, or None if the record is not a pair."""

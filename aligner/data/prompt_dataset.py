@@ -30,7 +30,7 @@ class PromptDataset(Sequence[Prompt]):
     """Stores only the JSON of each record, to save memory, and tokenizes a prompt each time that it is asked for."""
 
     def __init__(self, encoder: PromptEncoder) -> None:
-        self._encoder = encoder
+        self.encoder = encoder
         self._replaced: dict[int, PromptEncoder] = {}  # by index, for the prompts that another encoder makes
         # One item per prompt.
         self._sources: list[bytes] = []
@@ -40,7 +40,7 @@ class PromptDataset(Sequence[Prompt]):
         self.hashes = array("q")  # equal for equal prompts
         # One item per file.
         self._file_starts: list[int] = []  # the index of its first prompt
-        self._files: list[tuple[Path, str, str]] = []  # its path, and the `unit` and `dataset` of its records
+        self._files: list[tuple[Path, str, str | None]] = []  # its path, and its records' `unit` and `dataset`
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -58,16 +58,16 @@ class PromptDataset(Sequence[Prompt]):
         return self.take(selected)
 
     def take(self, indices: Sequence[int]) -> list[Prompt]:
-        prompts = self._encoder.tokenize([self.record(index) for index in indices])
+        prompts = self.encoder.tokenize([self.record(index) for index in indices])
         for position, index in enumerate(indices):
             if index in self._replaced:
                 (prompts[position],) = self._replaced[index].tokenize([self.record(index)])
         for prompt in prompts:
-            if len(prompt.tokens) > self._encoder.max_prompt_tokens:  # its token bound was wrong
+            if len(prompt.tokens) > self.encoder.max_prompt_tokens:  # its token bound was wrong
                 raise UserError(f"{prompt.record.place}: this prompt has more tokens than bytes, and is too long.")
         return prompts
 
-    def add(self, record: Record, dataset: str, index_in_file: int, token_bound: int) -> None:
+    def add(self, record: Record, dataset: str | None, index_in_file: int, token_bound: int) -> None:
         if not self._files or self._files[-1][0] is not record.path:
             self._file_starts.append(len(self))
             self._files.append((record.path, record.unit, dataset))
@@ -75,7 +75,7 @@ class PromptDataset(Sequence[Prompt]):
         self._lines.append(record.line)
         self._indices_in_file.append(index_in_file)
         self._token_bounds.append(token_bound)
-        self.hashes.append(hash(str(self._encoder.finder.prompt(record))))
+        self.hashes.append(hash(self.encoder.finder.identity(record)))
 
     def replace(self, index: int, encoder: PromptEncoder, tokens: int) -> None:
         """From here on, `encoder` makes this prompt. No prompt may be removed afterwards."""

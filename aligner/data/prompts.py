@@ -47,18 +47,30 @@ class PromptEncoder:
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.tokenizer, for_generation=True, warns=self.finder.warns)
+        return ChatRenderer(
+            self.tokenizer, for_generation=True, warns=self.finder.warns or self.finder.prompt_is_optional
+        )
 
     def tokenize(self, records: Sequence[Record]) -> list[Prompt]:
-        inputs = [self.read(record) for record in records]
+        return self._tokenize(records, [self.read(record) for record in records])
+
+    def with_content(self, record: Record, content: Content) -> Prompt:
+        """The prompt that an environment gave for this record. Text is a user's turn if the policy has a template."""
+        as_chat = self.finder.has_template if self.finder.as_chat is None else self.finder.as_chat
+        if isinstance(content, str) and as_chat:
+            content = [{"role": "user", "content": content}]
+        arguments = {} if isinstance(content, str) else self.finder.template_arguments(record)
+        return self._tokenize([record], [(content, arguments)])[0]
+
+    def _tokenize(self, records: Sequence[Record], inputs: Sequence[tuple[Content, TemplateArguments]]) -> list[Prompt]:
         texts = [self._render(record, *read) for record, read in zip(records, inputs, strict=True)]
         templated = [isinstance(content, list) for content, _ in inputs]
         rows = self.tokenizer.encode_prompts(texts, templated, self.add_bos)
         prompts = []
         for record, (content, arguments), text, ids in zip(records, inputs, texts, rows, strict=True):
-            if not ids:
+            if not ids and not self.finder.prompt_is_optional:
                 raise UserError(f"{record.place}: the prompt {text[:40]!r} has no tokens. Remove it.")
-            if self.vocab_size and max(ids) >= self.vocab_size:
+            if self.vocab_size and max(ids, default=0) >= self.vocab_size:
                 raise UserError(f"{record.place}: the policy has no embedding for token {max(ids)}. Remove it.")
             messages = None if isinstance(content, str) else content
             prompts.append(Prompt(record, text, messages, np.array(ids, np.int64), arguments))

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from aligner.config.actor import ActorConfig
 from aligner.config.required import as_paths
 from aligner.data.columns import ColumnFinder
+from aligner.data.environment_rows import ENDLESS_ROLLOUTS, RowFinder, empty_rows
 from aligner.data.first_rules import FirstRulesFinder, PromptUpdate, warn_of_differences
 from aligner.data.holdout import held_out_indices, warn_of_held_out
 from aligner.data.prompt_dataset import PromptDataset, load_prompts, prompts_digest
 from aligner.data.prompts import Prompt, PromptEncoder
 from aligner.data.run_start import RunStart
 from aligner.errors import UserError, collect_problems, raise_problems
+from aligner.models.messages import TemplateArguments
 from aligner.models.model_files import ModelFiles
 from aligner.models.template_choice import install_chat_template
 
@@ -22,35 +24,50 @@ log = logging.getLogger(__name__)
 class PromptData:
     train: PromptDataset
     validation: list[Prompt]
-    max_new_tokens: int
+    max_new_tokens: int  # in one turn
     rollouts: int  # in all the epochs
     inputs: dict[str, str] = field(default_factory=dict)
+    max_episode_tokens: int | None = None  # with its prompt. None in a run with no environment
 
     @property
     def max_rollout_tokens(self) -> int:
         """The tokens in the longest rollout, prompt included. In a large file, this may miss the longest prompt."""
-        return len(self.train.longest()[0].tokens) + self.max_new_tokens
+        return self.max_episode_tokens or len(self.train.longest()[0].tokens) + self.max_new_tokens
 
     def max_rollout_tokens_against(self, limit: int) -> int:
         """Like `max_rollout_tokens`, but certain to be above `limit` if any rollout can be longer than that."""
+        if self.max_episode_tokens:
+            return self.max_episode_tokens
         too_long = next(self.train.longer_than(limit - self.max_new_tokens), None)
         if too_long is None:
             return self.max_rollout_tokens
         return max(self.max_rollout_tokens, len(too_long.tokens) + self.max_new_tokens)
+
+    def longest_and_validation(self) -> list[Prompt]:
+        """The prompts whose lengths a server must take. Those that an environment will write are not known yet."""
+        return [prompt for prompt in [*self.train.longest(), *self.validation] if prompt.text]
 
     def digests(self) -> dict[str, str]:
         """What run.json holds about the prompts, and a resume compares."""
         return self.inputs
 
 
-def read_prompts(config: ActorConfig, policy: ModelFiles, start: RunStart | None = None) -> PromptData:
-    """This also gives the policy's tokenizer the chat template that it is trained and saved with."""
+def read_prompts(
+    config: ActorConfig, policy: ModelFiles, start: RunStart | None = None, tools: list[TemplateArguments] | None = None
+) -> PromptData:
+    """This also gives the policy's tokenizer the chat template that it is trained and saved with.
+
+    `tools` are the JSON schemas of `environment.tools`.
+    """
     start = start or RunStart()
+    if config.environment.is_set:
+        install_chat_template(policy, config.model.data)
+        return _read_for_episodes(config, policy, start, tools)
     if start.has_first_rules(config.model.data):
         data = _read_for_first_rules_run(config, policy, start)
     else:
         install_chat_template(policy, config.model.data)
-        data = _read(config, policy, start, ColumnFinder)
+        data = _read(config, policy, start, _make_encoder(config, policy, start, ColumnFinder))
     if policy.tokenizer.template and config.model.data.apply_chat_template is None:
         _warn_if_plain_text(data.train[0], policy)
     if config.model.data.chat_template_kwargs and data.train[0].messages is None:
@@ -60,36 +77,56 @@ def read_prompts(config: ActorConfig, policy: ModelFiles, start: RunStart | None
     return data
 
 
-def _read(config: ActorConfig, policy: ModelFiles, start: RunStart, rules: type[ColumnFinder]) -> PromptData:
+def _read_for_episodes(
+    config: ActorConfig, policy: ModelFiles, start: RunStart, tools: list[TemplateArguments] | None
+) -> PromptData:
+    encoder = _make_encoder(config, policy, start, ColumnFinder if tools else RowFinder)
+    if tools:
+        finder = encoder.finder
+        if not finder.has_template or finder.as_chat is False:
+            raise UserError(
+                "environment.tools need a chat template, which describes them and writes their results. "
+                "Name one with model.data.chat_template, and do not set model.data.apply_chat_template=false."
+            )
+        finder = replace(finder, as_chat=True, default_arguments=finder.default_arguments | {"tools": tools})
+        encoder = replace(encoder, finder=finder)
+    return replace(_read(config, policy, start, encoder), max_episode_tokens=policy.context_length)
+
+
+def _read(config: ActorConfig, policy: ModelFiles, start: RunStart, encoder: PromptEncoder) -> PromptData:
     ppo = config.model.ppo
     paths = config.model.data.data_prefix
     validates = bool(config.trainer.ppo.val_check_interval)
-    encoder = _make_encoder(config, policy, start, rules)
+    has_no_data = not paths.train and config.environment.gives_rewards
 
     problems: list[str] = []
     candidates = None
     with collect_problems(problems):
-        train = load_prompts(as_paths(paths.train), encoder)
+        train = empty_rows(encoder) if has_no_data else load_prompts(as_paths(paths.train), encoder)
     if validates and paths.validation:
         with collect_problems(problems):
             candidates = load_prompts(as_paths(paths.validation), encoder)
     raise_problems(problems)
 
     validation = [] if candidates is None else _first_prompts(candidates, ppo.num_val_samples)
-    if validates and not paths.validation:
+    if validates and not paths.validation and has_no_data:
+        validation = [train[0]] * ppo.num_val_samples
+    elif validates and not paths.validation:
         validation = _split_off_validation(train, max_prompts=ppo.num_val_samples, seed=config.model.seed)
     rollouts = config.trainer.ppo.max_epochs * len(train) * ppo.num_rollouts_per_prompt
+    if has_no_data:
+        rollouts = ENDLESS_ROLLOUTS
     inputs = {"train": train.digest()}
     if validation:
         inputs["validation"] = prompts_digest(validation)
-    inputs |= start.new_inputs(policy.tokenizer, first_rules=rules is FirstRulesFinder)
+    inputs |= start.new_inputs(policy.tokenizer, first_rules=isinstance(encoder.finder, FirstRulesFinder))
     return PromptData(train, validation, encoder.max_new_tokens, rollouts, inputs)
 
 
 def _read_for_first_rules_run(config: ActorConfig, policy: ModelFiles, start: RunStart) -> PromptData:
     """The run keeps its records, their order and their digests. The current rules make the prompts where they can."""
     for possible_start in start.possible_starts(policy.tokenizer):
-        data = _read(config, policy, possible_start, FirstRulesFinder)
+        data = _read(config, policy, possible_start, _make_encoder(config, policy, possible_start, FirstRulesFinder))
         if start.matches(data.inputs):
             break
     else:

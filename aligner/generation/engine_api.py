@@ -19,6 +19,10 @@ class GenerationRequest:
     prompt: np.ndarray
     seed: tuple[int, ...]  # all of the response's randomness comes from this
     group: int = 0  # shared by the requests of one prompt
+    room: int | None = None  # the tokens that its episode has left, if it is a turn
+
+    def limit(self, max_length: int) -> int:
+        return min(max_length, self.room or max_length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,28 @@ class GenerationJob:
     deliver: Callable[[Mapping[int, Completion]], None]  # takes completions by the request's index, on any thread
 
 
+class Turns(Protocol):
+    """An episode, as an engine sees it."""
+
+    @property
+    def group(self) -> int: ...
+
+    def next_request(self, last: Completion | None) -> Future[GenerationRequest | None]:
+        """Call it with None to start, and then once with each turn's completion. It gives None when it is over.
+
+        A request's prompt is the whole episode so far. If the episode had to start again, it is a first prompt.
+        """
+
+
+@dataclass(frozen=True)
+class EpisodeJob:
+    episodes: Sequence[Turns]
+    policy_version: int
+    max_rows: int | None
+    max_episodes: int  # under way at once. A further one does not start until another is over
+    deliver: Callable[[Sequence[int]], None]  # takes the indices of episodes that are over, on any thread
+
+
 class Engine(Protocol):
     """An engine gets the policy's weights through `GenerationBackend`. Only the actor's main thread calls it."""
 
@@ -52,6 +78,9 @@ class Engine(Protocol):
 
         The future ends when every completion is delivered. Its result has the job's times.
         """
+
+    def play(self, job: EpisodeJob) -> Future[Metrics]:
+        """The same for episodes. One version of the weights samples all their turns."""
 
     def wait_for_devices(self) -> None:
         """Returns when the engine no longer holds memory that the policy needs."""

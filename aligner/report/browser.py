@@ -29,6 +29,7 @@ class BrowserRollout(TypedDict):
     more: bool  # whether the response goes on after these tokens
     advantage: list[float]
     kl: list[float]  # empty if the run has no reference
+    sampled: list[int]  # an episode's mask; otherwise empty
 
 
 class BrowserStep(TypedDict):
@@ -78,6 +79,7 @@ def _browser_rollout(rollout: Rollout, tokenizer: Tokenizer | None) -> BrowserRo
         more=rollout.response_length > _MAX_RESPONSE_TOKENS,
         advantage=_rounded(rollout.advantages),
         kl=[] if rollout.kl is None else _rounded(rollout.logprobs - rollout.ref_logprobs),
+        sampled=rollout.sampled[:_MAX_RESPONSE_TOKENS].astype(int).tolist() if rollout.is_episode else [],
     )
 
 

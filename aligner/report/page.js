@@ -20,7 +20,8 @@ function showRollouts() {
   if (!hasKl) colourSelect.value = "advantage";
   colourSelect.parentElement.hidden = !hasKl;
   // The colour scale ends at the 95th percentile, so that one outlier does not make every other token pale.
-  const sizes = rollouts.flatMap((rollout) => rollout[colourSelect.value].map(Math.abs)).sort((a, b) => a - b);
+  const sizes = rollouts.flatMap((rollout) => rollout[colourSelect.value].filter((_, i) => rollout.sampled[i] !== 0))
+    .map(Math.abs).sort((a, b) => a - b);
   const scale = Math.max(sizes[Math.floor(0.95 * (sizes.length - 1))] ?? 0, 0.01);
   document.getElementById("scale").textContent =
     `${rollouts.length} of the step's ${count} rollouts, from best to worst. Blue is above 0 and orange below, ` +
@@ -31,6 +32,10 @@ function showRollouts() {
 function card(rollout, scale) {
   const response = element("div", "text response", rollout.response);
   rollout.tokens.forEach((text, i) => {
+    if (rollout.sampled[i] === 0) {
+      response.append(Object.assign(element("span", "context", text), { title: "context: not sampled, not trained on" }));
+      return;
+    }
     const value = rollout[colourSelect.value][i];
     const token = element("span", "token", text);
     const strength = 0.55 * Math.min(1, Math.abs(value) / scale);

@@ -1,11 +1,13 @@
 """Formats rollouts for the terminal: at the end of a run, and for `aligner rollouts`."""
 
+import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from aligner.errors import UserError, printable
+from aligner.models.messages import Messages, message_text
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.dumps import RolloutDumps
 
@@ -115,15 +117,48 @@ def rollout_facts(rollout: Rollout) -> list[str]:
     if rollout.kl is not None:
         facts.append(f"KL {rollout.kl:.2f}")
     facts.append(f"{rollout.sampled_length} tokens")
-    facts.append("finished" if rollout.finished else "cut off")
+    facts += _episode_facts(rollout) if rollout.is_episode else ["finished" if rollout.finished else "cut off"]
     if rollout.source is not None:
         facts.append(f"row {rollout.row} of {rollout.source}")
     return facts
 
 
+def _episode_facts(episode: Rollout) -> list[str]:
+    turns = _counted(episode.turns, "turn")
+    if len(episode.turn_rewards):
+        turns += f" (earning {', '.join(f'{reward:g}' for reward in episode.turn_rewards)})"
+    facts = [turns]
+    if episode.tool_calls is not None:
+        facts.append(_counted(episode.tool_calls, "tool call"))
+    if episode.errors:
+        facts.append(_counted(episode.errors, "error"))
+    endings = {"length": "cut off", "max_turns": "ended by max_turns"}
+    return [*facts, endings.get(episode.finish_reason or "", "finished")]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _message_lines(messages: Messages) -> Iterator[str]:
+    turn = 0
+    for message in messages:
+        if message["role"] != "assistant":
+            yield _labelled(_on_one_line(message["role"]), message_text(message))
+            continue
+        turn += 1
+        if message["content"] or "tool_calls" not in message:
+            yield _labelled(f"turn {turn}", message["content"])
+        for call in message.get("tool_calls", ()):
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            yield _labelled(f"turn {turn}", f"calls {call['function']['name']} with {arguments}")
+
+
 def _format_rollout(rollout: Rollout) -> str:
     heading = f"id {rollout.id}: " + _on_one_line(", ".join(rollout_facts(rollout)))
-    lines = [heading, _labelled("prompt", rollout.prompt), _labelled("response", rollout.response)]
+    messages = rollout.split_messages()
+    response = _message_lines(messages[1]) if messages else [_labelled("response", rollout.response)]
+    lines = [heading, _labelled("prompt", rollout.prompt), *response]
     return textwrap.indent("\n".join(lines), "  ")
 
 

@@ -32,6 +32,10 @@ def describe_waits(rows: Sequence[Metrics], settings: Mapping[str, object]) -> l
     more_workers = f"Raise reward_function_workers or the reward server's trainer.devices, and {_AHEAD} with them."
     waits = {
         "time/wait_rollouts": ("The trainer waited for rollouts", for_rollouts),
+        "time/wait_environment": (
+            "Episodes waited for their environment",
+            "If it computes, raise environment.workers. If it waits, keep environment.use_threads=true.",
+        ),
         "time/wait_reward": ("The trainer waited for rewards", more_workers if ahead else overlap),
         "time/generator_wait_weights": (
             "The generator waited for weights",

@@ -1,9 +1,12 @@
-"""One sampled response, from generation to the update."""
+"""One sampled response or episode, from generation to the update."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+
+from aligner.models.messages import Messages
 
 FinishReason = Literal["eos", "end_string", "length", "environment", "max_turns"]
 
@@ -19,7 +22,7 @@ class Rollout:
     response: str
     tokens: np.ndarray  # int64: the prompt, then the response as sampled
     prompt_length: int
-    finished: bool  # ended by an end token or string, not by max_length
+    finished: bool  # not cut off: a response by max_length, or an episode by encoder_seq_length
     policy_version: int  # how many steps had been taken when it was generated
     # The arrays below are float32, with one entry per response token.
     logprobs: np.ndarray  # under the weights that sampled it
@@ -31,6 +34,13 @@ class Rollout:
     mask: np.ndarray | None = None  # bool, per response token: whether the policy sampled it. None if it sampled all
     turns: int = 1  # how many turns the policy took
     turn_rewards: np.ndarray = field(default_factory=_empty)  # an environment's reward for each turn
+    # Only an episode has these:
+    turn_lengths: np.ndarray = field(default_factory=_empty)  # how many tokens the policy sampled in each turn
+    messages: str | None = None  # the whole conversation, prompt included, as JSON. None for plain text
+    cut_turns: int | None = None  # those that reached a length limit
+    cut_observations: int | None = None  # by max_observation_tokens
+    tool_calls: int | None = None  # those that were answered, malformed ones too. None without environment.tools
+    errors: int | None = None  # the calls or actions whose observation was an error
     # Filled in by scoring:
     reward: float | None = None  # the weighted sum of the parts, before any shaping
     reward_parts: dict[str, float] | None = None  # by NAME or NAME/KEY, unweighted; a part that did not apply is absent
@@ -54,6 +64,18 @@ class Rollout:
     @property
     def sampled_length(self) -> int:
         return self.response_length if self.mask is None else int(self.mask.sum())
+
+    @property
+    def is_episode(self) -> bool:
+        return len(self.turn_lengths) > 0
+
+    def split_messages(self) -> tuple[Messages, Messages] | None:
+        """An episode's messages before its first turn, and those from there on. None if it is no conversation."""
+        if self.messages is None:
+            return None
+        messages = json.loads(self.messages)
+        first_turn = [i for i, message in enumerate(messages) if message["role"] == "assistant"][-self.turns]
+        return messages[:first_turn], messages[first_turn:]
 
     @property
     def has_reward(self) -> bool:

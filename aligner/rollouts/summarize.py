@@ -26,8 +26,27 @@ def summarize_rollouts(prefix: str, rollouts: Sequence[Rollout]) -> Metrics:
     metrics["finished"] = fmean(rollout.finished for rollout in rollouts)
     if (gap := sampler_gap(rollouts)) is not None:
         metrics["sampler_gap"] = gap
+    if all(rollout.is_episode for rollout in rollouts):
+        metrics |= _summarize_episodes(rollouts)
     metrics |= {f"reward/{name}": mean for name, mean in mean_parts(rollouts).items()}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _summarize_episodes(episodes: Sequence[Rollout]) -> Metrics:
+    """Counts are means over the episodes."""
+    metrics = {
+        "turns": fmean(episode.turns for episode in episodes),
+        "context_tokens": fmean(episode.response_length - episode.sampled_length for episode in episodes),
+        "reached_max_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
+        "cut_turns": fmean(episode.cut_turns or 0 for episode in episodes),
+        "cut_observations": fmean(episode.cut_observations or 0 for episode in episodes),
+        "errors": fmean(episode.errors or 0 for episode in episodes),
+    }
+    if episodes[0].tool_calls is not None:
+        metrics["tool_calls"] = fmean(episode.tool_calls or 0 for episode in episodes)
+        if metrics["tool_calls"]:
+            metrics["valid_calls"] = 1 - metrics["errors"] / metrics["tool_calls"]
+    return metrics
 
 
 def sampler_gap(rollouts: Sequence[Rollout]) -> float | None:

@@ -22,6 +22,7 @@ def _is_list_of(kind: type) -> Callable[[object], bool]:
 # Each key's test, and what it expects. The last four apply to the whole request, and are read from its first row.
 _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
     "prompt_messages": (lambda value: messages_problem(value) is None, "a list of messages"),
+    "turn_messages": (lambda value: messages_problem(value) is None, "a list of messages"),
     "tokens": (_is_list_of(int), "a list of whole numbers"),
     "finished": (_is_a(bool), "true or false"),
     "group": (_is_a(int), "a whole number"),
@@ -50,11 +51,12 @@ def with_context(batch: FunctionInput, request: Tensors) -> FunctionInput:
     prompt_messages = [context.get("prompt_messages") for context in contexts]
     if "messages" in request and not any(prompt_messages):
         return _with_conversations(batch, request)
+    turn_messages = [context.get("turn_messages") for context in contexts]
     messages = [
-        prompt and with_response(_with_text_opening(prompt), response)
-        for prompt, response in zip(prompt_messages, batch.responses, strict=True)
+        prompt and (prompt + turns if turns else with_response(_with_text_opening(prompt), response))
+        for prompt, turns, response in zip(prompt_messages, turn_messages, batch.responses, strict=True)
     ]
-    return replace(batch, prompt_messages=prompt_messages, messages=messages)
+    return replace(batch, prompt_messages=prompt_messages, turn_messages=turn_messages, messages=messages)
 
 
 def _with_conversations(batch: FunctionInput, request: Tensors) -> FunctionInput:

@@ -9,7 +9,7 @@ import numpy as np
 
 from aligner.data.prompts import Prompt
 from aligner.digests import digest
-from aligner.models.messages import with_response
+from aligner.models.messages import Messages, with_response
 from aligner.models.model_files import ModelFiles
 from aligner.models.tokenizer import TemplateError
 from aligner.serving.protocol import ModelDescription, Tensors, text_column, token_inputs
@@ -25,6 +25,7 @@ class RewardSample:
     response: str
     tokens: np.ndarray  # of the prompt and the response, as the policy saw and sampled them
     finished: bool
+    conversation: Messages | None = None  # an episode's, prompt included
 
 
 def shares_vocabulary(model: ModelDescription, policy: ModelFiles) -> bool:
@@ -85,15 +86,17 @@ class RewardFormat:
         arguments = sample.prompt.template_arguments
         if self._model.template is None or (arguments and not self._model.takes_template_arguments):
             return False
-        conversation = with_response(sample.prompt.messages, self._content(sample))
         try:
-            self._tokenizer.render(conversation, for_generation=False, arguments=arguments)
+            self._tokenizer.render(self._conversation(sample), for_generation=False, arguments=arguments)
         except TemplateError:
             return False
         return True
 
+    def _conversation(self, sample: RewardSample) -> Messages:
+        return sample.conversation or with_response(sample.prompt.messages or [], self._content(sample))
+
     def _conversation_json(self, sample: RewardSample) -> str:
-        messages = with_response(sample.prompt.messages or [], self._content(sample))
+        messages = self._conversation(sample)
         arguments = sample.prompt.template_arguments
         if arguments and self._model and self._model.takes_template_arguments:
             return json.dumps({"messages": messages, "chat_template_kwargs": arguments})

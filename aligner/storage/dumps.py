@@ -38,6 +38,10 @@ _SCHEMA = pa.schema(
         ("turns", pa.int64()),
         ("turn_rewards", pa.list_(pa.float32())),
         ("reward_parts", pa.map_(pa.string(), pa.float64())),  # unrounded, so that a resume sees the same numbers
+        # These are optional. They describe episodes.
+        ("turn_lengths", pa.list_(pa.int64())),
+        ("messages", pa.string()),
+        *((name, pa.int64()) for name in ("cut_turns", "cut_observations", "tool_calls", "errors")),
     ]
 )
 FIELDS: list[str] = _SCHEMA.names
@@ -52,6 +56,7 @@ def write_rollouts(path: Path, rollouts: Sequence[Rollout], metadata: dict[str, 
     schema = _SCHEMA.with_metadata({"aligner": json.dumps({"format_version": FORMAT_VERSION} | metadata)})
     columns = {name: [getattr(rollout, name) for rollout in rollouts] for name in FIELDS}
     columns["mask"] = [rollout.sampled for rollout in rollouts]
+    columns["turn_lengths"] = [rollout.turn_lengths.tolist() for rollout in rollouts]
     with atomic_write(path) as draft, draft.open("wb") as file:
         pq.write_table(pa.table(columns, schema=schema), file, write_page_checksum=True)
 
@@ -75,6 +80,7 @@ def _rollout_of(row: dict[str, Any]) -> Rollout:
     row["tokens"] = np.array(row["tokens"], np.int64)
     for name in (*_PER_TOKEN, "turn_rewards"):
         row[name] = np.array(row.get(name) or (), np.float32)
+    row["turn_lengths"] = np.array(row.get("turn_lengths") or (), np.int64)
     if row.get("mask") is not None:
         row["mask"] = np.array(row["mask"], bool)
     if row.get("turns") is None:

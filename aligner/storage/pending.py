@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+import numpy as np
+
+from aligner.config.environment import ENVIRONMENT_PART
 from aligner.errors import first_line
 from aligner.files import remove_leftovers, write_json
 from aligner.rollouts.rollout import Rollout
@@ -25,6 +28,14 @@ class Reward:
     value: float
     truncated: bool  # whether the text was too long for the reward model, and was cut for it
     parts: dict[str, float] | None = None  # as in Rollout.reward_parts
+
+    def plus_turn_rewards(self, rollout: Rollout) -> "Reward":
+        if not len(rollout.turn_rewards):
+            return self
+        earned = float(rollout.turn_rewards.sum(dtype=np.float64))
+        parts = {"server": self.value} if self.parts is None else self.parts
+        total = float(np.float32(self.value + earned))  # as a dump holds it
+        return Reward(total, self.truncated, parts | {ENVIRONMENT_PART: earned})
 
 
 class StepRewards:
@@ -55,6 +66,10 @@ class StepRewards:
         return sum(self.of(rollout).truncated for rollout in rollouts if self.cover([rollout]))
 
     def add(self, rollouts: Sequence[Rollout], rewards: Sequence[Reward]) -> None:
+        """Take a server's rewards, and add each episode's own to them."""
+        self._store(rollouts, [reward.plus_turn_rewards(r) for r, reward in zip(rollouts, rewards, strict=True)])
+
+    def _store(self, rollouts: Sequence[Rollout], rewards: Sequence[Reward]) -> None:
         """They are on disk when this returns. A rollout that already has a reward keeps it."""
         arrived = {_key(rollout): reward for rollout, reward in zip(rollouts, rewards, strict=True)}
         with self._writing:
@@ -69,7 +84,7 @@ class StepRewards:
             rewards = [
                 Reward(rollout.reward or 0.0, truncated=False, parts=rollout.reward_parts) for rollout in rollouts
             ]
-            self.add(rollouts, rewards)
+            self._store(rollouts, rewards)
 
     def _read(self) -> dict[str, Reward]:
         if not self._path.exists():

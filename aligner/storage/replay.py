@@ -43,8 +43,9 @@ class ReplayData:
             rollouts = [replace(rollout, group=rollout.id // group_size) for rollout in rollouts]
         if not config.model.ppo.reference.enabled:
             rollouts = [replace(rollout, ref_logprobs=np.empty(0, np.float32)) for rollout in rollouts]
-        if not config.remote_critic_rm.reward_model.enabled:
-            rollouts = [replace(rollout, reward=0.0, reward_parts={}) for rollout in rollouts]
+        if not config.has_rewards:
+            no_turn_rewards = np.empty(0, np.float32)
+            rollouts = [replace(r, reward=0.0, reward_parts={}, turn_rewards=no_turn_rewards) for r in rollouts]
         return rollouts
 
 
@@ -73,7 +74,7 @@ def read_replay(config: ActorConfig, policy: ModelFiles, folder: Path) -> Replay
         _check_rollouts(rollouts, dumps.path(step), config, policy)
         lengths += [len(rollout.tokens) for rollout in rollouts]
         has_rewards |= any(rollout.has_reward for rollout in rollouts)
-    if config.remote_critic_rm.reward_model.enabled and not has_rewards:
+    if config.has_rewards and not has_rewards:
         raise UserError(
             f"{_setting(dumps)} holds no rewards, and a replay scores nothing. Give the dumps of a run with rewards, "
             "or replay these with recipe=distillation."
@@ -170,4 +171,6 @@ def _is_complete(rollout: Rollout) -> bool:
         and rollout.response_length == len(rollout.sampled)
         and rollout.sampled_length > 0
         and rollout.reward is not None
+        and (not rollout.is_episode or rollout.turn_lengths.sum() == rollout.sampled_length)
+        and len(rollout.turn_rewards) in (0, len(rollout.turn_lengths))
     )

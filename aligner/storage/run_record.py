@@ -33,8 +33,9 @@ _FILE_PREFIX = f"reward {FILE_PART_PREFIX}"
 _NAMED_PREFIX = f"reward {NAMED_PART_PREFIX}"
 _MODEL_WEIGHT = f"reward {MODEL_WEIGHT_PART}"
 _MODEL = "reward weights"
-_FUNCTION_KEYS = ("model.ppo.policy_loss", "trainer.ppo.advantage_estimator")
+_FUNCTION_KEYS = ("model.ppo.policy_loss", "trainer.ppo.advantage_estimator", "environment.factory")
 HAS_OTHER_REFERENCE = f"Whether {REFERENCE_KEY} is set"  # among the settings
+HAS_OPENENV = "Whether environment.url is set"  # the same. The server may move
 
 # What an actor did before it had these keys. The values describe stored runs, so they must not follow the defaults.
 _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
@@ -58,7 +59,10 @@ _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
     "model.ppo.reference.enabled": True,
     "model.ppo.buffer.steps_ahead": 0,
     "model.ppo.generation.engine": "builtin",
+    "environment.factory": None,
+    "environment.tools": [],
     HAS_OTHER_REFERENCE: False,
+    HAS_OPENENV: False,
 }
 
 ResumableConfig = ActorConfig | CriticConfig | RewardTrainingConfig
@@ -173,8 +177,10 @@ def settings_of(config: ResumableConfig) -> dict[str, object]:
 
 def _setting(config: ResumableConfig, key: str) -> object:
     """A user's file may move, so its folder is left out. Its code is compared by a digest."""
+    if isinstance(config, ActorConfig) and key == "environment.tools":
+        return [tool.rpartition("/")[2] for tool in config.environment.tool_list]
     value = get_key(config, key)
-    return value.rpartition("/")[2] if key in _FUNCTION_KEYS else value
+    return value.rpartition("/")[2] if value and key in _FUNCTION_KEYS else value
 
 
 def read_run_record(folder: Path) -> RunRecord | None:

@@ -71,7 +71,8 @@ def _trl_keywords(batch: FunctionInput, logged: LoggedNumbers) -> dict[str, obje
     for i, messages in enumerate(batch.prompt_messages or []):
         if messages is not None:
             prompts[i] = messages
-            completions[i] = [{"role": "assistant", "content": batch.responses[i]}]
+            turns = batch.turn_messages and batch.turn_messages[i]
+            completions[i] = turns or [{"role": "assistant", "content": batch.responses[i]}]
     step = batch.step or 0
     steps_taken = step if batch.validation else max(0, step - 1)
     return {

@@ -5,7 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 MessageList = list[dict[str, Any]]
-_PER_ROW = ("prompts", "responses", "rows", "prompt_messages", "messages", "tokens", "finished", "groups")
+_PER_ROW = (
+    "prompts",
+    "responses",
+    "rows",
+    "prompt_messages",
+    "turn_messages",
+    "messages",
+    "tokens",
+    "finished",
+    "groups",
+)
 
 
 @dataclass(frozen=True)
@@ -15,7 +25,8 @@ class FunctionInput:
     rows: list[dict[str, Any]]  # each prompt's record in the data
     # The fields below are None if the request does not say.
     prompt_messages: list[MessageList | None] | None = None  # an entry is None for a prompt of plain text
-    messages: list[MessageList | None] | None = None  # the same, with the response
+    turn_messages: list[MessageList | None] | None = None  # an episode's messages after its prompt
+    messages: list[MessageList | None] | None = None  # the prompt's, with the response or the turns
     tokens: list[list[int] | None] | None = None  # of the response
     finished: list[bool] | None = None
     groups: list[int | None] | None = None  # the rows of a group are adjacent

@@ -1,28 +1,20 @@
 """A reward function inside its worker: imports it, calls it in its form, and says what went wrong."""
 
 import hashlib
-import importlib
 import inspect
-import traceback
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from aligner.errors import first_line
 from aligner.workers.function_arguments import call_arguments
 from aligner.workers.function_form import form_of
 from aligner.workers.function_input import FunctionInput
 from aligner.workers.function_results import BadResult, LoggedNumbers, RowResult, read_results
 from aligner.workers.function_signature import signature_problem, signature_warning
 from aligner.workers.imported_files import ImportedFiles
-from aligner.workers.reward_file import import_reward_file
 from aligner.workers.user_code import Frame, FunctionAddress, place_in_user_code
+from aligner.workers.user_failures import BadFunction, failure_of, import_user_module
 from aligner.workers.worker_messages import CallFailure, LoadRequest, WorkerReply, edited_problem, timeout_problem
-
-
-class _BadFunction(Exception):
-    """The function is not what it must be. The message becomes the failure's `error`."""
 
 
 @dataclass
@@ -40,13 +32,13 @@ class LoadedFunction:
         self._request = request
         self._address = address = FunctionAddress.parse(request["function"])
         self._imports = ImportedFiles(address)
-        module = _import_module(address)
+        module = import_user_module(address)
         if not hasattr(module, address.name):
-            raise _BadFunction(f"cannot be loaded: {address.location} has no function {address.name}.")
+            raise BadFunction(f"cannot be loaded: {address.location} has no function {address.name}.")
         self._function = getattr(module, address.name)
         row_seconds = _checked_row_seconds(request) if address.is_shipped else 0.0
         if problem := signature_problem(self._function, request["kwargs"], request["kwargs_key"]):
-            raise _BadFunction(problem)
+            raise BadFunction(problem)
         self._form = form_of(self._function, request["kwargs"])
         # Our own functions are identified by name alone, so that upgrading aligner does not make a run look changed.
         file = getattr(module, "__file__", None)
@@ -122,26 +114,6 @@ class LoadedFunction:
         return place_in_user_code([Frame(code.co_filename, code.co_firstlineno)] if code else [], self._address)
 
 
-def failure_of(error: BaseException, address: FunctionAddress) -> CallFailure:
-    if isinstance(error, _BadFunction):
-        return CallFailure(error=str(error), retry_may_help=False)
-    stack = [Frame(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        stack.append(Frame(error.filename, error.lineno))
-    reason = error.msg if isinstance(error, SyntaxError) else first_line(error).removesuffix(".")
-    problem = f"raised {type(error).__name__}: {reason}{place_in_user_code(stack, address)}."
-    if address.is_shipped:  # ours raise ValueError for a bad setting or record, which another try would meet again
-        return CallFailure(error=problem, retry_may_help=not isinstance(error, ValueError))
-    return CallFailure(error=problem, retry_may_help=True, traceback=_traceback_from_user_code(error))
-
-
-def _traceback_from_user_code(error: BaseException) -> str:
-    start = error.__traceback__
-    while start and Path(start.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
-        start = start.tb_next
-    return "".join(traceback.format_exception(type(error), error, start)).rstrip()
-
-
 def _checked_row_seconds(request: LoadRequest) -> float:
     """Refuses a shipped function's bad kwargs, which a server that is started by hand has not checked yet."""
     from aligner.rewards import on_server, row_checker  # it would slow the start of other functions' workers
@@ -149,16 +121,5 @@ def _checked_row_seconds(request: LoadRequest) -> float:
     try:
         row_checker(request["function"], **request["kwargs"])
     except ValueError as error:
-        raise _BadFunction(f"cannot be used: {error}") from None
+        raise BadFunction(f"cannot be used: {error}") from None
     return on_server.seconds_per_row(request["function"], request["kwargs"])
-
-
-def _import_module(address: FunctionAddress) -> ModuleType:
-    if not address.location or not address.name:
-        raise _BadFunction("is not of the form module:name or file.py:name.")
-    path = address.file
-    if path is None:
-        return importlib.import_module(address.location)
-    if not path.is_file() or path.suffix != ".py":
-        raise _BadFunction(f"cannot be loaded: there is no file {path}.")
-    return import_reward_file(path)

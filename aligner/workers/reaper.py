@@ -17,18 +17,18 @@ import psutil
 from aligner.signals import on_stop_signal
 
 STACK_SIGNAL = signal.SIGRTMIN  # passed on to the worker, which then writes out its stack
+MODULE_VARIABLE = "ALIGNER_WORKER_MODULE"  # not an argument, so that a search by name finds the worker alone
 SIGNAL_EXIT_BASE = 128  # as in a shell, this process exits with 128 + N if signal N killed the worker
-_WORKER_MODULE = "aligner.workers.worker_process"
 _KILL_SECONDS = 10.0  # a process that waits for a disk or a driver may not die at once
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(server_pid: int, descriptors: list[int]) -> int:
-    """Start a worker that inherits `descriptors`, and return its exit code."""
+def main(server_pid: int, module: str, descriptors: list[int]) -> int:
+    """Start `module` as a worker that inherits `descriptors`, and return its exit code."""
 
     def start() -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", _WORKER_MODULE, str(os.getpid()), *map(str, descriptors)]
+        command = [sys.executable, "-m", module, str(os.getpid()), *map(str, descriptors)]
         worker = subprocess.Popen(command, pass_fds=descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -89,4 +89,4 @@ def _reap_children(worker_pid: int) -> int | None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), [int(argument) for argument in sys.argv[2:]]))
+    sys.exit(main(int(sys.argv[1]), os.environ.pop(MODULE_VARIABLE), [int(argument) for argument in sys.argv[2:]]))

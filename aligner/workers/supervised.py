@@ -33,7 +33,7 @@ class WorkerLost(Exception):
 
 
 class SupervisedWorker:
-    def __init__(self, stall_seconds: float) -> None:
+    def __init__(self, stall_seconds: float, module: str = "aligner.workers.worker_process") -> None:
         """A worker that stays frozen for `stall_seconds` is killed, even if its deadline is later."""
         self._stall_seconds = stall_seconds
         self._stopping = threading.Lock()
@@ -49,6 +49,7 @@ class SupervisedWorker:
             self._reaper = subprocess.Popen(
                 [sys.executable, "-m", reaper.__name__, str(os.getpid()), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
+                env=os.environ | {reaper.MODULE_VARIABLE: module},
                 pass_fds=descriptors,
                 start_new_session=True,
             )

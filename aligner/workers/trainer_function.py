@@ -1,6 +1,5 @@
 """A user's loss or estimator. Unlike a reward function, it runs in the trainer's own processes."""
 
-import hashlib
 import importlib
 import inspect
 import sys
@@ -14,8 +13,8 @@ from typing import Any
 
 from aligner.digests import digest
 from aligner.errors import UserCodeFailed, first_line
-from aligner.workers.import_statements import find_modules, imported_names
-from aligner.workers.user_code import Frame, FunctionAddress, is_library_file, place_in_user_code
+from aligner.workers.source_digest import source_digest
+from aligner.workers.user_code import Frame, FunctionAddress, place_in_user_code
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class TrainerFunction:
         if address.file and not address.file.is_file():
             raise UserCodeFailed(f"{key}={value}: there is no file {address.file}.")
         _extend_path(address)
-        loaded = cls(f"{key}={value}", address, kwargs, _source_digest(address))
+        loaded = cls(f"{key}={value}", address, kwargs, source_digest(address))
         try:
             inspect.signature(loaded.load()).bind(None, **kwargs)
         except TypeError as error:
@@ -89,23 +88,3 @@ def _extend_path(address: FunctionAddress) -> None:
     folder = str(address.file.parent if address.file else Path.cwd())
     if folder not in sys.path:
         sys.path.append(folder)
-
-
-def _source_digest(address: FunctionAddress) -> str:
-    digests: dict[Path, str] = {}
-    names = [address.location]
-
-    def add(file: Path, package: str) -> None:
-        digests[file] = hashlib.sha256(file.read_bytes()).hexdigest()
-        names.extend(imported_names(file, package))
-
-    if address.file:
-        names.clear()
-        add(address.file, package="")
-    while names:
-        name = names.pop()
-        for module in find_modules(name):
-            is_own_module = module.name == address.location  # it counts even if it is installed
-            if module.file and module.file not in digests and (is_own_module or not is_library_file(module.file)):
-                add(module.file, module.package)
-    return digest(sorted(digests.values()))

@@ -178,3 +178,18 @@ model:
     apply_chat_template: null  # null does so for question and instruction columns, but not for `text` and `prompt`
     chat_template: null  # a Jinja file to use in place of the model's chat template, or the name of one that it has
     chat_template_kwargs: {}  # the template's arguments, such as {enable_thinking: false}; a record may override them
+
+environment:  # for episodes of several turns (docs/agents.md). Set one of factory, tools and url
+  factory: null  # a class with `reset` and `step`, or a function that makes one, as file.py:name or module:name
+  kwargs: {}  # keyword arguments for the factory, or for an OpenEnv server's reset
+  tools: null  # functions that the policy may call, such as [tools.py:search,tools.py:calculator]
+  url: null  # an OpenEnv server, such as http://127.0.0.1:8000
+  action_field: null  # the field of OpenEnv's action that takes a turn's text; null finds it in the server's schema
+  observation_field: null  # the field of OpenEnv's observation that the policy sees; null shows every field
+  max_turns: null  # an episode ends after this many of the policy's turns; null leaves that to encoder_seq_length
+  max_observation_tokens: null  # a longer observation is cut to its first N tokens; null for no limit
+  max_episodes: null  # episodes under way at once; null for all that a step generates
+  workers: 2  # processes that share the episodes
+  use_threads: true  # each episode has a thread. If false, a worker makes one call at a time, on its main thread
+  timeout_seconds: 120  # for one reset, step or tool call
+  retries: 2  # how often an episode is played again after it raised, crashed its worker or timed out

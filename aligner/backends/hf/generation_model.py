@@ -34,6 +34,10 @@ class HFGenerationModel:
             return prepared_for_decoding(self._model)
         return nullcontext()
 
+    @property
+    def cache_bytes(self) -> int:
+        return self._compute.cache_bytes
+
     def decoder(self, rows: int, length: int, max_rows: int | None) -> Decoder:
         slots = min(rows, max_rows or self._rows_that_fit_in_cache(length))
         if self._packed:
@@ -49,7 +53,7 @@ class HFGenerationModel:
         # A state-space model has no keys, and is counted as if they were as wide as the model.
         widths = [key_width(layer) or layer.hidden_size for layer in layer_configs(self._model.config)]
         bytes_per_token = 2 * sum(widths) * self._compute.dtype.itemsize
-        rows = self._compute.cache_bytes // (length * bytes_per_token)
+        rows = self.cache_bytes // (length * bytes_per_token)
         return max(1, min(MAX_DECODE_ROWS, rows))
 
     @cached_property

@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from aligner.backends.decoder import RowCache
 from aligner.backends.hf.cpu import kernels
 from aligner.backends.hf.packing import packed_forward
 from aligner.backends.micro_batches import shared_prefix
 from aligner.backends.packed_rows import PackAttention, PackedRows
+from aligner.backends.row_attention import RowAttention
 from aligner.to_device import to_device
+
+_CACHED_TOKENS_PER_NEW = 8  # one layer's copies of this many tokens' keys and values weigh about one's activations
 
 
 class _RunningRows:
@@ -48,6 +52,9 @@ class _JoiningRows:
     """The prompts that join during one step. They take the slots from `first_slot` on."""
 
     def __init__(self, pack: PackedRows, first_slot: int, device: torch.device) -> None:
+        self.tokens = pack.tokens
+        self.positions = pack.positions
+        self.last_indices = np.array([indices[-1] for indices in pack.indices])  # of each row, in `tokens`
         self._attention = PackAttention(pack, device)
         lengths = [len(indices) for indices in pack.indices]
         slots = np.repeat(first_slot + np.arange(len(lengths)), lengths)
@@ -55,12 +62,47 @@ class _JoiningRows:
         places = to_device(np.stack([slots, positions, np.concatenate(pack.indices)]), device)
         self._slots, self._positions, self._in_pack = places
 
-    def attend(self, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(
+        self, layer: int, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
         """Store the prompts' keys and values, and attend within each prompt."""
         keys, values = cache
         keys[self._slots, :, self._positions] = key[0].transpose(0, 1)[self._in_pack]
         values[self._slots, :, self._positions] = value[0].transpose(0, 1)[self._in_pack]
         return self._attention(0, query, key, value, scale)
+
+
+class _ResumingRows:
+    """Like `_JoiningRows`, for prompts that bring the cache of their first tokens."""
+
+    def __init__(
+        self, prompts: Sequence[np.ndarray], caches: Sequence[RowCache], first_slot: int, device: torch.device
+    ) -> None:
+        self._caches = caches
+        lengths = np.array([len(prompt) for prompt in prompts])
+        cached = np.array([len(cache.tokens) for cache in caches])
+        slots = np.repeat(first_slot + np.arange(len(prompts)), lengths)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        is_new = positions >= np.repeat(cached, lengths)
+        self.tokens = np.concatenate(prompts)[is_new]
+        self.positions = positions[is_new]
+        self.last_indices = np.cumsum(lengths - cached) - 1
+        places = np.stack([slots, positions])
+        self._all, self._old, self._new = (
+            to_device(p, device) for p in (places, places[:, ~is_new], places[:, is_new])
+        )
+        self._attention = RowAttention((lengths - cached).tolist(), lengths.tolist(), causal=True, device=device)
+
+    def attend(
+        self, layer: int, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        brought = torch.cat([row.layers[layer] for row in self._caches], dim=2)
+        whole_rows = []
+        for stored, old, new in zip(cache, brought, (key[0], value[0]), strict=True):  # the keys, then the values
+            stored[self._old[0], :, self._old[1]] = old.transpose(0, 1)
+            stored[self._new[0], :, self._new[1]] = new.transpose(0, 1)
+            whole_rows.append(stored[self._all[0], :, self._all[1]].transpose(0, 1)[None])
+        return self._attention(query, whole_rows[0], whole_rows[1], scale)
 
 
 class PackedDecoder:
@@ -89,19 +131,40 @@ class PackedDecoder:
                     return i
         return len(candidates)
 
+    def count_that_can_resume(self, prompts: Sequence[np.ndarray], caches: Sequence[RowCache]) -> int:
+        """Attention copies each row's whole cache, so the cached tokens count too, at a fraction of their number."""
+        free = self._slots - len(self._lengths)
+        costs = [
+            len(prompt) - len(cache.tokens) + len(cache.tokens) / _CACHED_TOKENS_PER_NEW
+            for prompt, cache in zip(prompts[:free], caches[:free], strict=True)
+        ]
+        return min(len(costs), max(1, int((np.cumsum(costs) <= self._micro_batch_tokens).sum())))
+
     def step(self, tokens: Sequence[int], prompts: Sequence[np.ndarray]) -> Tensor:
+        joining = _JoiningRows(PackedRows(prompts), len(self._lengths), self._model.device) if prompts else None
+        return self._step(tokens, prompts, joining)
+
+    def resume(self, tokens: Sequence[int], prompts: Sequence[np.ndarray], caches: Sequence[RowCache]) -> Tensor:
+        return self._step(tokens, prompts, _ResumingRows(prompts, caches, len(self._lengths), self._model.device))
+
+    def cache_of(self, row: int, tokens: np.ndarray) -> RowCache:
+        assert len(tokens) == self._lengths[row]
+        return RowCache(
+            tokens, {layer: cache[:, row, :, : len(tokens)].clone() for layer, cache in self._cache.items()}
+        )
+
+    def _step(
+        self, tokens: Sequence[int], prompts: Sequence[np.ndarray], joining: _JoiningRows | _ResumingRows | None
+    ) -> Tensor:
         device = self._model.device
         running = _RunningRows(self._lengths, device, self._model.dtype)
         input_ids = np.array(tokens, np.int64)
         positions = self._lengths
         last_indices = np.arange(running.count)  # where each row's last token is in `input_ids`
-        joining = None
-        if prompts:
-            pack = PackedRows(prompts)
-            joining = _JoiningRows(pack, running.count, device)
-            input_ids = np.append(input_ids, pack.tokens)
-            positions = np.append(positions, pack.positions)
-            last_indices = np.append(last_indices, [running.count + indices[-1] for indices in pack.indices])
+        if joining:
+            input_ids = np.append(input_ids, joining.tokens)
+            positions = np.append(positions, joining.positions)
+            last_indices = np.append(last_indices, running.count + joining.last_indices)
         hidden = packed_forward(self._model, input_ids, positions, partial(self._attend, running, joining))
         self._lengths = np.array([*(self._lengths + 1), *map(len, prompts)], np.int64)
         lm_head = self._model.get_output_embeddings()
@@ -119,7 +182,7 @@ class PackedDecoder:
     def _attend(
         self,
         running: _RunningRows,
-        joining: _JoiningRows | None,
+        joining: _JoiningRows | _ResumingRows | None,
         layer: int,
         query: Tensor,
         key: Tensor,
@@ -133,6 +196,6 @@ class PackedDecoder:
         if running.count:
             outputs.append(running.attend(cache, query, key, value, scale))
         if joining:
-            start = running.count
-            outputs.append(joining.attend(cache, query[:, :, start:], key[:, :, start:], value[:, :, start:], scale))
+            own = slice(running.count, None)
+            outputs.append(joining.attend(layer, cache, query[:, :, own], key[:, :, own], value[:, :, own], scale))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]

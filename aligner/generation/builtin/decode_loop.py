@@ -1,14 +1,15 @@
 """The decode loop, with continuous batching: a finished row leaves at once, and its slot goes to the next prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from aligner.backends.decoder import GenerationModel
+from aligner.backends.decoder import Decoder, GenerationModel, ResumableDecoder
 from aligner.config.actor import RolloutConfig
+from aligner.generation.builtin.kept_caches import KeptCaches
 from aligner.generation.builtin.sampling import Sampler, read_samples
 from aligner.generation.engine_api import Completion, GenerationRequest
 from aligner.generation.stopping import StopRule
@@ -34,8 +35,9 @@ class DecodeRules:
 class _DecodingRow:
     """A request whose response is being generated."""
 
-    def __init__(self, index: int, request: GenerationRequest) -> None:
+    def __init__(self, index: int, request: GenerationRequest, max_length: int) -> None:
         self.index = index  # among the requests
+        self.max_length = request.limit(max_length)
         self.prompt_length = len(request.prompt)
         self.tokens: list[int] = request.prompt.tolist()  # the prompt, and the response so far
         self.logprobs: list[float] = []  # one for each token of the response
@@ -53,33 +55,42 @@ class DecodeLoop:
     interrupt: Callable[[], None]  # called before every step; it raises to abandon the generation
 
     def generate(self, requests: Sequence[GenerationRequest], max_rows: int | None) -> list[Completion]:
-        completions = self._decode(requests, decoding_order(requests), max_rows)
+        completions = self.generate_turns(dict(enumerate(requests)), max_rows, KeptCaches(max_bytes=0))
         return [completions[i] for i in range(len(requests))]
 
-    def _decode(
-        self, requests: Sequence[GenerationRequest], waiting: list[int], max_rows: int | None
+    def generate_turns(
+        self, requests: Mapping[int, GenerationRequest], max_rows: int | None, kept: KeptCaches
     ) -> dict[int, Completion]:
-        """Generate for the requests whose indices are in `waiting`. The first of them has the longest prompt."""
-        if not waiting:
+        """A request goes on from the cache that `kept` has under its index. A turn leaves its own cache there."""
+        kept.drop_unless_continued({i: request.prompt for i, request in requests.items()})
+        if not requests:
             return {}
-        waiting_prompts = [requests[i].prompt for i in waiting]
-        longest_row = len(waiting_prompts[0]) + self.rules.max_length
-        decoder = self.model.decoder(len(waiting), longest_row, max_rows)
+        indices = list(requests)
+        ordered = [indices[i] for i in decoding_order(list(requests.values()))]
+        resuming = [i for i in ordered if kept.has(i)]
+        fresh = [i for i in ordered if not kept.has(i)]
+        longest_row = max(len(request.prompt) + request.limit(self.rules.max_length) for request in requests.values())
+        decoder = self.model.decoder(len(requests), longest_row, max_rows)
+        resumable = decoder if kept.is_in_use and isinstance(decoder, ResumableDecoder) else None
         rows: list[_DecodingRow] = []
         completions: dict[int, Completion] = {}
-        while rows or waiting:
+        while rows or resuming or fresh:
             self.interrupt()
-            joining = decoder.count_that_fit(waiting_prompts)
-            logits = decoder.step([row.tokens[-1] for row in rows], waiting_prompts[:joining])
-            rows += [_DecodingRow(i, requests[i]) for i in waiting[:joining]]
-            del waiting[:joining]
-            del waiting_prompts[:joining]
+            tokens = [row.tokens[-1] for row in rows]
+            if resumable and resuming:
+                logits, joined = _resume_some(resumable, tokens, resuming, requests, kept)
+            else:
+                logits, joined = _start_some(decoder, tokens, fresh, requests)
+            rows += [_DecodingRow(i, requests[i], self.rules.max_length) for i in joined]
             self._append_next_tokens(rows, logits)
             completions |= self._completions_of_ended(rows)
-            kept = _compacted([row.index not in completions for row in rows])
-            if len(kept) < len(rows):
-                decoder.keep_rows(kept)
-                rows = [rows[i] for i in kept]
+            running = _compacted([row.index not in completions for row in rows])
+            if len(running) < len(rows):
+                for slot, row in enumerate(rows):
+                    if resumable and row.index in completions:  # its last token has not been through the model
+                        kept.keep(row.index, resumable, slot, np.array(row.tokens[:-1], np.int64))
+                decoder.keep_rows(running)
+                rows = [rows[i] for i in running]
         return completions
 
     def _append_next_tokens(self, rows: Sequence[_DecodingRow], logits: Tensor) -> None:
@@ -97,9 +108,36 @@ class DecodeLoop:
         completions = {}
         for row in rows:
             reason = self.rules.stop.finish_reason(row.tokens, row.prompt_length)
-            if reason or len(row.logprobs) == self.rules.max_length:
+            if reason or len(row.logprobs) == row.max_length:
                 completions[row.index] = row.completion(reason or "length")
         return completions
+
+
+def _start_some(
+    decoder: Decoder, tokens: Sequence[int], waiting: list[int], requests: Mapping[int, GenerationRequest]
+) -> tuple[Tensor, list[int]]:
+    """Take a step, in which the first of `waiting` join. Returns the logits and those requests, which wait no more."""
+    prompts = [requests[i].prompt for i in waiting]
+    joined = waiting[: decoder.count_that_fit(prompts)]
+    del waiting[: len(joined)]
+    return decoder.step(tokens, prompts[: len(joined)]), joined
+
+
+def _resume_some(
+    decoder: ResumableDecoder,
+    tokens: Sequence[int],
+    waiting: list[int],
+    requests: Mapping[int, GenerationRequest],
+    kept: KeptCaches,
+) -> tuple[Tensor, list[int]]:
+    """The same, for requests that have a cache."""
+    prompts = [requests[i].prompt for i in waiting]
+    caches = [kept.peek(i) for i in waiting]
+    count = decoder.count_that_can_resume(prompts, caches)
+    joined = waiting[:count]
+    del waiting[:count]
+    kept.drop(joined)
+    return decoder.resume(tokens, prompts[:count], caches[:count]) if count else decoder.step(tokens, []), joined
 
 
 def decoding_order(requests: Sequence[GenerationRequest]) -> list[int]:

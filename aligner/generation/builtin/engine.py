@@ -10,7 +10,9 @@ from aligner.backends.interfaces import GenerationBackend
 from aligner.background import completed
 from aligner.distributed.device import using_threads
 from aligner.generation.builtin.decode_loop import DecodeLoop, DecodeRules, decoding_order
-from aligner.generation.engine_api import Completion, GenerationJob, GenerationRequest, Timer
+from aligner.generation.builtin.rounds import Rounds, RoundsOnRank
+from aligner.generation.engine_api import Completion, EpisodeJob, GenerationJob, GenerationRequest, Timer
+from aligner.pause import PauseRequest
 from aligner.rollouts.metrics import Metrics
 
 
@@ -19,7 +21,7 @@ class BuiltinEngine:
     backend: CollectiveBackend
     rules: DecodeRules
     threads: int  # per rank
-    interrupt: Callable[[], None]  # called before every token; it raises to abandon the generation
+    pause: PauseRequest  # it abandons the generation
     timer: Timer
     streams = False
 
@@ -28,6 +30,16 @@ class BuiltinEngine:
         with self.timer("wait_rollouts"), self.timer("generate"):
             job.deliver(dict(enumerate(self.generate(job.requests, job.max_rows))))
         return completed({})
+
+    def play(self, job: EpisodeJob) -> Future[Metrics]:
+        rounds = Rounds(job, self.pause)
+        replicas = self.backend.layout.generation_replicas
+        with self.timer("wait_rollouts"), self.timer("generate"):
+            self.backend.on_every_rank(RoundsOnRank(self.rules, replicas, job.max_rows, self.threads, rounds))
+            if rounds.failure:
+                raise rounds.failure
+            job.deliver(range(len(job.episodes)))
+        return completed({"time/wait_environment": rounds.waited_seconds})
 
     def wait_for_devices(self) -> None:
         pass
@@ -41,7 +53,7 @@ class BuiltinEngine:
     def generate(self, requests: Sequence[GenerationRequest], max_rows: int | None) -> list[Completion]:
         """One completion per request, in order."""
         # If rank 0 alone left the loop, the other ranks would wait for it for ever.
-        interrupt = self.interrupt if self.backend.num_ranks == 1 else _never_interrupt
+        interrupt = self.pause.check if self.backend.num_ranks == 1 else _never_interrupt
         return generate_on_replicas(self.backend, self.rules, requests, max_rows, self.threads, interrupt)
 
 

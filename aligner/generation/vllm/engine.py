@@ -17,11 +17,12 @@ import torch
 
 from aligner.backends.collective import CollectiveBackend
 from aligner.background import completed
-from aligner.generation.engine_api import GenerationJob, Timer
+from aligner.generation.engine_api import EpisodeJob, GenerationJob, Timer
 from aligner.generation.vllm.fit import GeneratorFit
 from aligner.generation.vllm.nccl_transfer import NcclTransfer
 from aligner.generation.vllm.pool import ReplicaPool
 from aligner.generation.vllm.replica import Replica, ReplicaLimits
+from aligner.generation.vllm.running_job import as_episodes
 from aligner.generation.vllm.sampling import VllmSampler
 from aligner.generation.vllm.transfer import FileTransfer, SentWeights, WeightTransfer, fresh_folder
 from aligner.pause import PauseRequest
@@ -66,6 +67,9 @@ class VllmEngine:
             raise
 
     def submit(self, job: GenerationJob) -> Future[Metrics]:
+        return self.play(as_episodes(job))
+
+    def play(self, job: EpisodeJob) -> Future[Metrics]:
         if self._shares_gpus:
             self.wait_for_devices()
         weights = self._hand_over(job.policy_version)

@@ -1,6 +1,6 @@
 """Shares each job among the replicas, and moves the requests of one that is lost to the others.
 
-All of this runs on one event loop. Jobs run one at a time and in order, so one version samples all of a response.
+All of this runs on one event loop. Jobs run one at a time and in order, so one version samples all of an episode.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from aligner.errors import ProcessDied, ServerError, ServerUnavailable, UserError
-from aligner.generation.engine_api import GenerationJob
+from aligner.generation.engine_api import EpisodeJob
 from aligner.generation.vllm.replica import Replica, ReplicaDown, ReplicaFacts, ReplicaFailed, ReplicaLimits
 from aligner.generation.vllm.running_job import RunningJob
 from aligner.generation.vllm.sampling import VllmSampler
@@ -77,7 +77,7 @@ class ReplicaPool:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(replica.detach() for replica in up), return_exceptions=True)
 
-    async def run(self, job: GenerationJob, weights: SentWeights) -> Metrics:
+    async def run(self, job: EpisodeJob, weights: SentWeights) -> Metrics:
         """Releases `weights` at the end. After a failure, every later job fails too."""
         try:
             async with self._turn:
@@ -114,7 +114,8 @@ class ReplicaPool:
             self._notify()
         await self._wait_until_asleep()
         assert running.first_request_at is not None
-        return {
+        waits = {"time/wait_environment": max(running.waited_seconds.values())} if running.waited_seconds else {}
+        return waits | {
             "time/generate": self._idle_since - running.first_request_at,
             "time/generator_wait_weights": running.first_request_at - ready_at,
             "time/weight_transfer": running.weights.send_seconds + running.weights.load_seconds,
@@ -193,9 +194,9 @@ class ReplicaPool:
                     has_work = running is not None and running.unfinished and running.weights.reach(replica)
                     if running and has_work and not (replica.is_awake and replica.label == running.weights.label):
                         await self._load(replica, running.weights)
-                    elif running and has_work and running.waiting and len(under_way) < self._share(running):
+                    elif running and has_work and running.can_send and len(under_way) < self._share(running):
                         last_job = running
-                        for index in running.waiting.popleft():
+                        for index in running.take_group():
                             under_way.add(index)
                             requests.create_task(self._sample(replica, running, index, under_way))
                     elif running is None and _should_sleep(replica):
@@ -209,20 +210,23 @@ class ReplicaPool:
 
     def _share(self, running: RunningJob) -> int:
         """How many requests a replica may have under way. One that loads sooner does not take the others' part."""
-        even_share = math.ceil(running.unfinished / sum(map(running.weights.reach, self.up)))
+        at_once = min(running.unfinished, running.job.max_episodes)
+        even_share = math.ceil(at_once / sum(map(running.weights.reach, self.up)))
         return min(even_share, running.job.max_rows or _ROWS_PER_REPLICA)
 
     async def _sample(self, replica: Replica, running: RunningJob, index: int, under_way: set[int]) -> None:
+        """An episode stays with its replica, whose prefix cache holds its earlier turns."""
         running.first_request_at = running.first_request_at or time.perf_counter()
         try:
-            completion = await self._sampler.sample(replica, running.job.requests[index])
+            while request := await running.next_request(index):
+                running.answer(index, await self._sampler.sample(replica, request))
         except ReplicaDown as problem:
             running.tries[index] += 1
             if running.tries[index] >= _MAX_TRIES:
                 raise ServerError(f"{problem} That request has failed {_MAX_TRIES} times.") from None
             raise
         under_way.remove(index)
-        running.add(index, completion)
+        running.finish(index)
         self._notify()
 
     async def _load(self, replica: Replica, weights: SentWeights) -> None:

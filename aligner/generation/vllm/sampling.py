@@ -41,8 +41,9 @@ class VllmSampler:
         logprobs: list[float] = []
         banned = deque(self.spare_tokens[:_MAX_BANNED_TOKENS], _MAX_BANNED_TOKENS)
         seeds = np.random.default_rng(request.seed)
+        max_length = request.limit(self.max_length)
         while True:
-            parameters = self._parameters(len(logprobs), int(seeds.integers(2**63)), banned)
+            parameters = self._parameters(len(logprobs), max_length, int(seeds.integers(2**63)), banned)
             for token, logprob in await _generate(replica, tokens, parameters):
                 if token in self.spare_tokens:  # there are more of them than a request can ban
                     banned.append(token)
@@ -50,11 +51,11 @@ class VllmSampler:
                 tokens.append(token)
                 logprobs.append(logprob)
                 reason = self.stop.finish_reason(tokens, len(request.prompt))
-                if reason or len(logprobs) == self.max_length:
+                if reason or len(logprobs) == max_length:
                     response = np.array(tokens[len(request.prompt) :], np.int64)
                     return Completion(response, np.array(logprobs, np.float32), reason or "length")
 
-    def _parameters(self, length_so_far: int, seed: int, banned: deque[int]) -> dict[str, object]:
+    def _parameters(self, length_so_far: int, max_length: int, seed: int, banned: deque[int]) -> dict[str, object]:
         sampling = self.ppo.sampling_params
         return {
             "seed": seed,
@@ -63,10 +64,8 @@ class VllmSampler:
             "top_p": sampling.top_p or 1.0,
             "repetition_penalty": sampling.repetition_penalty,
             "logit_bias": dict.fromkeys(banned, _BANNED) or None,
-            "max_tokens": self.max_length - length_so_far,
-            "min_tokens": min(
-                max(0, self.ppo.length_params.min_length - length_so_far), self.max_length - length_so_far
-            ),
+            "max_tokens": max_length - length_so_far,
+            "min_tokens": min(max(0, self.ppo.length_params.min_length - length_so_far), max_length - length_so_far),
             "ignore_eos": True,
             "stop_token_ids": [token for token in self.stop.end_tokens if token < self.spare_tokens.stop],
             "stop": sampling.end_strings,

@@ -1,0 +1,46 @@
+# A tiny Llama learns to play higher or lower, from random weights, with GRPO. For PPO with a critic, add
+# actor.trainer.ppo.advantage_estimator=gae. First write the policy:
+#   python examples/environments/guessing.py runs/guessing-policy
+
+defaults:
+  - ppo
+  - _self_
+
+run_dir: runs/guessing
+
+critic:
+  pretrained_checkpoint:
+    restore_from_path: ${actor.pretrained_checkpoint.restore_from_path}
+  model:
+    optim:
+      lr: 1.0e-3
+      sched: {name: Constant, warmup_steps: 0}
+
+actor:
+  pretrained_checkpoint:
+    restore_from_path: runs/guessing-policy
+  environment:
+    factory: ${examples:environments/guessing.py}:Guess
+    workers: 1
+    use_threads: false  # a move takes microseconds, so threads would only add to it
+  trainer:
+    ppo:
+      advantage_estimator: grpo
+      scale_group_advantages: false
+      max_steps: 200
+      val_check_interval: 50
+      save_interval: 0
+      initial_policy_kl_penalty: 0
+  model:
+    global_batch_size: 112
+    ppo:
+      num_rollout_samples: 112
+      num_rollouts_per_prompt: 8
+      num_val_samples: 700
+      entropy_bonus: 0.02
+      length_params: {max_length: 1}
+      reference: {enabled: false}
+    optim:
+      lr: 1.0e-3
+      weight_decay: 0
+      sched: {name: Constant, warmup_steps: 0}
