@@ -75,3 +75,7 @@ def first_line(error: BaseException) -> str:
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that a terminal shows them and does not act on them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -19,7 +19,7 @@ from aligner.environments.episode import EpisodeStart
 from aligner.environments.host_messages import HostDescription, ToolCall
 from aligner.environments.tool_calls import as_template_call
 from aligner.environments.transcript import TurnFormat
-from aligner.errors import UserError
+from aligner.errors import UserError, counted
 from aligner.generation.engine_api import Completion
 from aligner.models.model_files import ModelFiles
 from aligner.models.tokenizer import TemplateError
@@ -57,16 +57,17 @@ def describe_episode(
 ) -> list[str]:
     """No weights are loaded, so the turns are made up."""
     rollout = _play(config, policy, data, description)
+    prompt = rollout.tokens[: rollout.prompt_length]
     lines = [
         f"One episode of {config.environment.label}, with made-up turns. Only tokens with the mask 1 are trained on:",
-        f"  mask 0 ({rollout.prompt_length} tokens): {_text(policy, rollout.tokens[: rollout.prompt_length])}",
+        f"  mask 0 ({counted(len(prompt), 'token')}): {_text(policy, prompt)}",
     ]
     turns = np.cumsum(np.isin(np.cumsum(rollout.sampled), np.cumsum(rollout.turn_lengths[:-1]) + 1) & rollout.sampled)
     parts = zip(rollout.sampled.tolist(), turns.tolist(), rollout.tokens[rollout.prompt_length :], strict=True)
     for (sampled, turn), members in groupby(parts, key=lambda part: part[:2]):
         tokens = np.array([token for _, _, token in members])
         reward = f", reward {rollout.turn_rewards[turn]:g}" if sampled and len(rollout.turn_rewards) else ""
-        lines.append(f"  mask {sampled:d} ({len(tokens)} tokens{reward}): {_text(policy, tokens)}")
+        lines.append(f"  mask {sampled:d} ({counted(len(tokens), 'token')}{reward}): {_text(policy, tokens)}")
     is_cut_here = rollout.finish_reason == "max_turns" and rollout.turns != config.environment.max_turns
     lines.append("  It would go on." if is_cut_here else f"  Its finish reason is {rollout.finish_reason}.")
     return [*lines, ""]
@@ -92,8 +93,10 @@ def _play(config: ActorConfig, policy: ModelFiles, data: PromptData, description
 
 
 def _completion(turn_format: TurnFormat, text: str, max_length: int) -> Completion:
-    (ids,) = turn_format.tokenizer.encode_samples([text], templated=True)
     tokenizer = turn_format.tokenizer
+    (ids,) = tokenizer.encode_samples([text], templated=True)
+    if not ids or tokenizer.hf.unk_token_id in ids:  # a small vocabulary cannot spell it
+        ids = [min(set(range(len(tokenizer.hf))) - set(tokenizer.hf.all_special_ids))]
     in_template = [token for end, token in turn_format.turn_ends.items() if tokenizer.template_mentions(end)]
     ends = [*in_template, *turn_format.eos_tokens][:1]
     tokens = np.array([*ids, *ends][:max_length], np.int64)

@@ -25,6 +25,7 @@ from aligner.config.layout import layout_of
 from aligner.config.reward import MODEL_PART, RewardConfig
 from aligner.config.run import RoleConfig
 from aligner.data.training_prompts import PromptData
+from aligner.errors import counted
 from aligner.models.model_files import ModelFiles
 
 _PLACEHOLDER = "RESPONSE"
@@ -43,7 +44,7 @@ def describe_prompts(data: PromptData, files: Mapping[str, ModelFiles]) -> list[
     prompt = data.train[0]
     if data.max_episode_tokens:  # `describe_episode` shows the prompt
         records = f"{len(data.train)} training and {len(data.validation)} validation records."
-        limits = f"A turn has up to {data.max_new_tokens} tokens, and an episode up to {data.max_episode_tokens}."
+        limits = f"A turn has up to {counted(data.max_new_tokens, 'token')}, and an episode {data.max_episode_tokens}."
         return [f"{records if prompt.record.fields else 'There is no data.'} {limits}", ""]
     prompt_tokens = prompt.tokens.tolist()
     lines = [

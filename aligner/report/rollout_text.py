@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from aligner.errors import UserError, printable
+from aligner.errors import UserError, counted, printable
 from aligner.models.messages import Messages, message_text
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.dumps import RolloutDumps
@@ -124,20 +124,16 @@ def rollout_facts(rollout: Rollout) -> list[str]:
 
 
 def _episode_facts(episode: Rollout) -> list[str]:
-    turns = _counted(episode.turns, "turn")
+    turns = counted(episode.turns, "turn")
     if len(episode.turn_rewards):
         turns += f" (earning {', '.join(f'{reward:g}' for reward in episode.turn_rewards)})"
     facts = [turns]
     if episode.tool_calls is not None:
-        facts.append(_counted(episode.tool_calls, "tool call"))
+        facts.append(counted(episode.tool_calls, "tool call"))
     if episode.errors:
-        facts.append(_counted(episode.errors, "error"))
+        facts.append(counted(episode.errors, "error"))
     endings = {"length": "cut off", "max_turns": "ended by max_turns"}
     return [*facts, endings.get(episode.finish_reason or "", "finished")]
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _message_lines(messages: Messages) -> Iterator[str]:

@@ -24,7 +24,7 @@ actor:
       save_interval: 0
       initial_policy_kl_penalty: 0
   model:
-    encoder_seq_length: 320
+    encoder_seq_length: 400
     global_batch_size: 32
     ppo:
       num_rollout_samples: 32

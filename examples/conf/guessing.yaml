@@ -27,20 +27,24 @@ actor:
     ppo:
       advantage_estimator: grpo
       scale_group_advantages: false
-      max_steps: 200
-      val_check_interval: 50
+      max_epochs: 300  # each step plays 16 games for each of the 7 numbers
+      val_check_interval: 300
       save_interval: 0
       initial_policy_kl_penalty: 0
   model:
     global_batch_size: 112
     ppo:
       num_rollout_samples: 112
-      num_rollouts_per_prompt: 8
-      num_val_samples: 700
+      num_rollouts_per_prompt: 16
       entropy_bonus: 0.02
-      length_params: {max_length: 1}
+      # Log-probs ignore min_length. With turns of one token, its ban on EOS would bias every gradient.
+      length_params: {min_length: 0, max_length: 1}
       reference: {enabled: false}
     optim:
       lr: 1.0e-3
       weight_decay: 0
       sched: {name: Constant, warmup_steps: 0}
+    data:
+      data_prefix:
+        train: ["${examples:data/guessing.jsonl}"]
+        validation: ["${examples:data/guessing.jsonl}"]

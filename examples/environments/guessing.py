@@ -3,7 +3,6 @@
 python examples/environments/guessing.py FOLDER writes a policy with random weights, for examples/conf/guessing.yaml.
 """
 
-import random
 import sys
 
 NUMBERS = "1234567"
@@ -11,8 +10,8 @@ GUESSES = 3
 
 
 class Guess:
-    def reset(self, row: dict[str, object], seed: int) -> str:
-        self.secret = random.Random(seed).choice(NUMBERS)
+    def reset(self, row: dict[str, str], seed: int) -> str:
+        self.secret = row["secret"]
         self.guesses_left = GUESSES
         return "?"
 

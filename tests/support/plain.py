@@ -28,6 +28,19 @@ def values(model, tokens):
     return model.score(model.base_model(torch.as_tensor(tokens)[None]).last_hidden_state)[0, :, 0]
 
 
+def sampled(sample):
+    return torch.as_tensor(sample.get("mask", [True] * (len(sample["tokens"]) - sample["prompt_length"])))
+
+
+def earned_by_turns(sample):
+    """For each sampled token. A turn's reward is on the token before an observation, or on the last of all."""
+    mask = sampled(sample)
+    earned = torch.zeros(len(mask))
+    if sample.get("turn_rewards"):
+        earned[mask & ~torch.cat([mask[1:], torch.tensor([False])])] = torch.tensor(sample["turn_rewards"])
+    return earned[mask]
+
+
 class PPO:
     """PPO as the rules in docs/algorithm.md state it. It is told which tokens were sampled, and nothing else."""
 
@@ -43,7 +56,10 @@ class PPO:
         self.global_batch = global_batch
 
     def step(self, samples):
-        """`samples` are dicts of tokens, prompt_length and finished. What is computed for each is added to it."""
+        """`samples` are dicts of tokens, prompt_length and finished. What is computed for each is added to it.
+
+        An episode also has a mask, and turn_rewards. What is computed for it covers only the sampled tokens.
+        """
         with torch.no_grad():
             for sample in samples:
                 self._estimate(sample)
@@ -59,12 +75,15 @@ class PPO:
     def _estimate(self, sample):
         tokens = sample["tokens"]
         start = sample["prompt_length"]
-        sample["logprobs"] = logprobs(self.policy, tokens, start, self.temperature)[0]
-        sample["ref_logprobs"] = logprobs(self.reference, tokens, start, self.temperature)[0]
+        mask = sample["mask"] = sampled(sample)
+        sample["logprobs"] = logprobs(self.policy, tokens, start, self.temperature)[0][mask]
+        sample["ref_logprobs"] = logprobs(self.reference, tokens, start, self.temperature)[0][mask]
         sample["reward"] = reward(self.reward_model, tokens)[0]
-        sample["values"] = values(self.critic, tokens)[start - 1 : -1]
+        sample["values"] = values(self.critic, tokens)[start - 1 : -1][mask]
         rewards = -self.kl_penalty * (sample["logprobs"] - sample["ref_logprobs"]).abs()
         rewards[-1] += sample["reward"]
+        rewards += earned_by_turns(sample)
+        sample["reward"] = sample["reward"] + earned_by_turns(sample).sum()
         deltas = rewards + torch.cat([sample["values"][1:], torch.zeros(1)]) - sample["values"]
         sums = [sum(0.95**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
         sample["advantages"] = torch.stack(sums)
@@ -72,12 +91,12 @@ class PPO:
 
     def _actor_losses(self, sample):
         new, entropy = logprobs(self.policy, sample["tokens"], sample["prompt_length"], self.temperature)
-        ratio = torch.exp(new - sample["logprobs"])
+        ratio = torch.exp(new[sample["mask"]] - sample["logprobs"])
         objective = torch.min(sample["advantages"] * ratio, sample["advantages"] * ratio.clip(0.8, 1.2))
-        return -objective - self.entropy_bonus * entropy
+        return -objective - self.entropy_bonus * entropy[sample["mask"]]
 
     def _critic_losses(self, sample):
-        new = values(self.critic, sample["tokens"])[sample["prompt_length"] - 1 : -1]
+        new = values(self.critic, sample["tokens"])[sample["prompt_length"] - 1 : -1][sample["mask"]]
         old = sample["values"]
         clipped = torch.min(torch.max(new, old - 0.2), old + 0.2)
         return torch.max((new - sample["returns"]) ** 2, (clipped - sample["returns"]) ** 2) / 2

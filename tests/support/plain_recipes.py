@@ -8,6 +8,17 @@ import torch
 from tests.support import plain
 
 GROUP = 8
+_TOLD = ("tokens", "prompt_length", "mask", "reward", "turn_rewards")
+
+
+def _rewards(sample):
+    rewards = plain.earned_by_turns(sample)
+    rewards[-1] += sample["reward"] - rewards.sum()
+    return rewards
+
+
+def _sums_to_the_end(numbers):
+    return torch.stack([numbers[t:].sum() for t in range(len(numbers))])
 
 
 class Recipe:
@@ -26,7 +37,7 @@ class Recipe:
 
     def step(self, rows):
         self.steps += 1
-        samples = [{name: row[name] for name in ("tokens", "prompt_length", "reward")} for row in rows]
+        samples = [{name: row[name] for name in _TOLD} for row in rows]
         with torch.no_grad():
             for sample in samples:
                 sample["old"] = self._logprobs(self.policy, sample)
@@ -46,8 +57,7 @@ class Recipe:
                 sample["advantages"] = sample["ref"] - sample["old"]
         elif self.name == "reinforce_plus_plus":
             for sample in samples:
-                kl = sample["old"] - sample["ref"]
-                sample["advantages"] = torch.stack([sample["reward"] - 0.01 * kl[t:].sum() for t in range(len(kl))])
+                sample["advantages"] = _sums_to_the_end(_rewards(sample) - 0.01 * (sample["old"] - sample["ref"]))
             self._whiten(samples)
         elif self.name == "vapo":
             for sample in samples:
@@ -70,7 +80,7 @@ class Recipe:
 
     def _length_adaptive_gae(self, sample):
         values = sample["values"] = self._values(sample)
-        deltas = torch.cat([values[1:], torch.tensor([sample["reward"]])]) - values
+        deltas = _rewards(sample) + torch.cat([values[1:], torch.zeros(1)]) - values
         lam = max(0, 1 - 1 / (0.05 * len(values)))
         sums = [sum(lam**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
         sample["advantages"] = torch.stack(sums)
@@ -113,17 +123,18 @@ class Recipe:
         return objective
 
     def _value_losses(self, sample):
-        """With a lambda of 1 and no discount, every return is the reward."""
+        """With a lambda of 1 and no discount, a return is the sum of the rewards that are still to come."""
+        returns = _sums_to_the_end(_rewards(sample))
         new = self._values(sample)
         clipped = torch.min(torch.max(new, sample["values"] - 0.2), sample["values"] + 0.2)
-        return torch.max((new - sample["reward"]) ** 2, (clipped - sample["reward"]) ** 2) / 2
+        return torch.max((new - returns) ** 2, (clipped - returns) ** 2) / 2
 
     def _values(self, sample):
-        return plain.values(self.critic, sample["tokens"])[sample["prompt_length"] - 1 : -1]
+        return plain.values(self.critic, sample["tokens"])[sample["prompt_length"] - 1 : -1][plain.sampled(sample)]
 
     @staticmethod
     def _logprobs(model, sample):
-        return plain.logprobs(model, sample["tokens"], sample["prompt_length"])[0]
+        return plain.logprobs(model, sample["tokens"], sample["prompt_length"])[0][plain.sampled(sample)]
 
     def _descend(self, model, loss):
         model.zero_grad()
