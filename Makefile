@@ -29,10 +29,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: install
+# OpenEnv and GEM bring over a hundred packages, and GEM's ANTLR would break Hydra, so they stay apart.
+.venv-agents/.installed: tests/environments/requirements.txt
+	$(PYTHON) -m venv .venv-agents
+	.venv-agents/bin/pip install --quiet --requirement $<
+	touch $@
+
+test: install .venv-agents/.installed
 	$(BIN)/pytest $(WORKERS) -m 'not full and not vllm'
 
-test-all: install
+test-all: install .venv-agents/.installed
 	$(BIN)/pytest $(WORKERS) -m 'not vllm'
 
 # VLLM names a vLLM program, in an environment of its own.

@@ -1,8 +1,9 @@
 """Checks an environment against the policy's chat template, and plays the episode that `aligner check` prints."""
 
 import json
+import logging
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -17,7 +18,7 @@ from aligner.environments.arena import EpisodeArena, turn_format_of
 from aligner.environments.between_turns import TemplateGaps
 from aligner.environments.episode import EpisodeStart
 from aligner.environments.host_messages import HostDescription, ToolCall
-from aligner.environments.tool_calls import as_template_call
+from aligner.environments.tool_calls import ToolCallParser, as_template_call
 from aligner.environments.transcript import TurnFormat
 from aligner.errors import UserError, counted
 from aligner.generation.engine_api import Completion
@@ -25,18 +26,32 @@ from aligner.models.model_files import ModelFiles
 from aligner.models.tokenizer import TemplateError
 from aligner.rollouts.rollout import Rollout
 
+log = logging.getLogger(__name__)
 _PLACEHOLDER = "RESPONSE"
 _MAX_TURNS_PLAYED = 3
 _RESULT = "Is this written?"
 _EXAMPLE_VALUES: dict[str, object] = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
-def check_template_writes_results(config: ActorConfig, policy: ModelFiles, prompt: Prompt) -> None:
+def check_template_suits_tools(
+    config: ActorConfig, policy: ModelFiles, prompt: Prompt, tools: list[dict[str, Any]]
+) -> None:
+    turn_format = turn_format_of(config, policy)
+    _check_results_are_written(turn_format, prompt)
+    trial = _TrialCall(turn_format, prompt, tools)
+    written = trial.as_written()
+    if written and not trial.is_parsed(written):
+        log.warning(
+            "The chat template writes a tool call as %.200r, which is not in Qwen's, Llama 3's or Mistral's format. "
+            "Such a call would run no tool, and end its episode. Give the tokenizer a response_template for it.",
+            written,
+        )
+
+
+def _check_results_are_written(turn_format: TurnFormat, prompt: Prompt) -> None:
     """Otherwise the policy would call its tools and never see what they return."""
     assert prompt.messages is not None
-    gaps = TemplateGaps(
-        policy.tokenizer, turn_format_of(config, policy).turn_ends, prompt.messages, prompt.template_arguments
-    )
+    gaps = TemplateGaps(turn_format.tokenizer, turn_format.turn_ends, prompt.messages, prompt.template_arguments)
     try:
         result = {"role": "tool", "name": "tool", "content": _RESULT}
         if _RESULT in gaps.after_turn([ToolCall(name="tool", arguments={})], [result]):
@@ -82,7 +97,7 @@ def _play(config: ActorConfig, policy: ModelFiles, data: PromptData, description
     config = replace(config, environment=replace(config.environment, max_turns=max_turns))
     turn_format = turn_format_of(config, policy)
     prompt = data.train[0]
-    texts = [_made_up_call(turn_format, prompt, description["tools"][0])] if config.environment.tools else []
+    texts = [_TrialCall(turn_format, prompt, description["tools"]).text] if config.environment.tools else []
     with closing(EpisodeArena(config, policy, data.train.encoder, description)) as arena:
         episode = arena.episode(EpisodeStart(id=0, group=0, prompt=prompt, seed=()), run_seed=(config.model.seed, 0))
         turn = None
@@ -103,20 +118,47 @@ def _completion(turn_format: TurnFormat, text: str, max_length: int) -> Completi
     return Completion(tokens, np.zeros(len(tokens), np.float32), "eos" if len(ids) < len(tokens) else "length")
 
 
-def _made_up_call(turn_format: TurnFormat, prompt: Prompt, tool: dict[str, Any]) -> str:
-    """As the template writes a call or, if it writes none, in Qwen's format."""
-    parameters = tool["function"]["parameters"]
-    arguments = {
-        name: _EXAMPLE_VALUES.get(str(parameters["properties"][name].get("type")), "1")
-        for name in parameters.get("required", [])
-    }
-    call = ToolCall(name=tool["function"]["name"], arguments=arguments)
-    turn = {"role": "assistant", "content": "", "tool_calls": [as_template_call(call)]}
-    try:
-        whole = turn_format.tokenizer.render([*(prompt.messages or []), turn], False, prompt.template_arguments)
-    except TemplateError:
-        whole = ""
-    written = whole.removeprefix(prompt.text) if whole.startswith(prompt.text) else ""
-    for end in turn_format.turn_ends:
-        written = written.partition(end)[0]
-    return written if call["name"] in written else f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+@dataclass(frozen=True)
+class _TrialCall:
+    """A call to the first tool, as the first turn after `prompt`."""
+
+    turn_format: TurnFormat
+    prompt: Prompt
+    tools: list[dict[str, Any]]
+
+    @property
+    def call(self) -> ToolCall:
+        function = self.tools[0]["function"]
+        parameters = function["parameters"]
+        arguments = {
+            name: _EXAMPLE_VALUES.get(str(parameters["properties"][name].get("type")), "1")
+            for name in parameters.get("required", [])
+        }
+        return ToolCall(name=function["name"], arguments=arguments)
+
+    @property
+    def text(self) -> str:
+        """As the template writes it or, if that would not run the tool, in Qwen's format."""
+        written = self.as_written()
+        return written if written and self.is_parsed(written) else f"<tool_call>\n{json.dumps(self.call)}\n</tool_call>"
+
+    def as_written(self) -> str | None:
+        """None if the chat template writes no calls."""
+        prompt = self.prompt
+        turn = {"role": "assistant", "content": "", "tool_calls": [as_template_call(self.call)]}
+        try:
+            whole = self.turn_format.tokenizer.render(
+                [*(prompt.messages or []), turn], False, prompt.template_arguments
+            )
+        except TemplateError:
+            return None
+        written = whole.removeprefix(prompt.text) if whole.startswith(prompt.text) else ""
+        for end in self.turn_format.turn_ends:
+            written = written.partition(end)[0]
+        return written if self.call["name"] in written else None
+
+    def is_parsed(self, turn: str) -> bool:
+        tokenizer = self.turn_format.tokenizer
+        (tokens,) = tokenizer.encode_samples([turn], templated=True)
+        calls = ToolCallParser(tokenizer, self.tools).parse(self.prompt.tokens.tolist(), tokens, turn).calls
+        return [call.get("name") for call in calls] == [self.call["name"]]

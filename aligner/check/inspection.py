@@ -13,7 +13,7 @@ from aligner.check.compatibility import (
     warn_if_prompt_format_differs,
 )
 from aligner.check.disk_space import check_disk_space
-from aligner.check.environment_checks import check_reward_names, check_template_writes_results
+from aligner.check.environment_checks import check_reward_names, check_template_suits_tools
 from aligner.check.function_checks import check_reward_function
 from aligner.check.generator_checks import check_generator_suits_policy, check_policy_suits_vllm
 from aligner.check.reference_model import open_reference
@@ -103,7 +103,7 @@ def _read_data(actor: ActorConfig, policy: ModelFiles, environment: HostDescript
     tools = environment.get("tools") if environment else None
     data = read_prompts(actor, policy, read_run_start(Path(actor.exp_manager.explicit_log_dir)), tools)
     if tools:
-        check_template_writes_results(actor, policy, data.train[0])
+        check_template_suits_tools(actor, policy, data.train[0], tools)
     return data
 
 

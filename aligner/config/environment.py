@@ -20,6 +20,7 @@ class EnvironmentConfig:
     url: WebUrl | None
     action_field: Tunable[Text | None]
     observation_field: Tunable[Text | None]
+    use_rewards: Tunable[bool]
     max_turns: Tunable[Count | None]
     max_observation_tokens: Tunable[Count | None]
     max_episodes: Count | None
@@ -35,7 +36,7 @@ class EnvironmentConfig:
         for key in ("action_field", "observation_field"):
             if getattr(self, key) and not self.url:
                 raise KeyConflict(f"{key} is for an OpenEnv server, and url is not set. Set that, or unset {key}.")
-        if self.kwargs and not self.gives_rewards:
+        if self.kwargs and not self.may_write_prompts:
             raise KeyConflict("kwargs go to a factory or an OpenEnv server. Set factory or url, or unset kwargs.")
         for key in ("max_turns", "max_observation_tokens", "max_episodes"):
             if getattr(self, key) and not ways_in:
@@ -50,9 +51,13 @@ class EnvironmentConfig:
         return bool(self.factory or self.tools or self.url)
 
     @property
-    def gives_rewards(self) -> bool:
-        """Tools give none. An environment that does may also give each episode's prompt."""
+    def may_write_prompts(self) -> bool:
         return bool(self.factory or self.url)
+
+    @property
+    def gives_rewards(self) -> bool:
+        """Tools give none."""
+        return self.may_write_prompts and self.use_rewards
 
     @property
     def label(self) -> str:

@@ -95,7 +95,7 @@ def _judge_key_problems(config: RewardConfig, prefix: str) -> list[str]:
 def _data_problems(config: ActorConfig | RewardTrainingConfig, prefix: str) -> list[str]:
     replay_from = config.trainer.ppo.replay_from if isinstance(config, ActorConfig) else None
     if replay_from is None:
-        if isinstance(config, ActorConfig) and config.environment.gives_rewards:
+        if isinstance(config, ActorConfig) and config.environment.may_write_prompts:
             return _missing_rows(config, prefix)
         return _missing_files(config.model.data.data_prefix, f"{prefix}model.data.data_prefix")
     if not Path(replay_from).is_dir():

@@ -97,7 +97,7 @@ def _read(config: ActorConfig, policy: ModelFiles, start: RunStart, encoder: Pro
     ppo = config.model.ppo
     paths = config.model.data.data_prefix
     validates = bool(config.trainer.ppo.val_check_interval)
-    has_no_data = not paths.train and config.environment.gives_rewards
+    has_no_data = not paths.train and config.environment.may_write_prompts
 
     problems: list[str] = []
     candidates = None

@@ -143,7 +143,8 @@ class Episode:
         reply = EpisodeReply()
         if parser is None:
             reply = await self._session.step(text)
-            self._tally.rewards.append(reply["reward"])
+            if self._rules.config.gives_rewards:
+                self._tally.rewards.append(reply["reward"])
         elif parsed.calls and not (is_last_turn or ran_out_of_room):  # otherwise no turn would read the results
             reply = await self._session.step(parsed.calls)
             self._tally.tool_calls += len(parsed.calls)

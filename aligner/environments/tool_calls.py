@@ -21,6 +21,7 @@ _LLAMA_CALL = re.compile(
     r"""\s*<\|python_tag\|>\s*|\s*(?=\{(?=.*"name"\s*:)(?=.*"(?:parameters|arguments)"\s*:))""", re.DOTALL
 )
 _LLAMA_SEPARATOR = re.compile(r"[\s;]*(?=\{)")
+_THINK_TOKENS = 10  # enough for <think> and a blank line, with a token for each character
 _FORM = 'a tool call must be a JSON object with a "name" and an object of "arguments".'
 
 
@@ -52,7 +53,7 @@ class ToolCallParser:
         if getattr(self.tokenizer.hf, "response_template", None):
             return self._parse_with_transformers(before, tokens, text)
         # What the model writes while it thinks is no call. A template may have opened the block for it.
-        opened = self.tokenizer.decode(before[-4:], special_tokens=True).rstrip().endswith("<think>")
+        opened = self.tokenizer.decode(before[-_THINK_TOKENS:], special_tokens=True).rstrip().endswith("<think>")
         thought, closed, answer = text.partition("</think>")
         if not closed:
             thought, answer = (text, "") if opened or text.lstrip().startswith("<think>") else ("", text)

@@ -186,6 +186,7 @@ environment:  # for episodes of several turns (docs/agents.md). Set one of facto
   url: null  # an OpenEnv server, such as http://127.0.0.1:8000
   action_field: null  # the field of OpenEnv's action that takes a turn's text; null finds it in the server's schema
   observation_field: null  # the field of OpenEnv's observation that the policy sees; null shows every field
+  use_rewards: true  # false ignores the environment's rewards, as distillation does
   max_turns: null  # an episode ends after this many of the policy's turns; null leaves that to encoder_seq_length
   max_observation_tokens: null  # a longer observation is cut to its first N tokens; null for no limit
   max_episodes: null  # episodes under way at once; null for all that a step generates

@@ -26,7 +26,6 @@ actor:
   trainer:
     ppo:
       advantage_estimator: grpo
-      scale_group_advantages: false
       max_epochs: 300  # each step plays 16 games for each of the 7 numbers
       val_check_interval: 300
       save_interval: 0

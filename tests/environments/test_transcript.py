@@ -29,12 +29,12 @@ TEMPLATES = {
     "llama3_1": LLAMA,
     "llama3_2": LLAMA,
     "mistral": ["</s>"],
-    "mistral_v2": MISTRAL,
-    "mistral_v3": MISTRAL,
+    "mistral_v2": ["</s>"],
+    "mistral_medium_3_5": MISTRAL,
     "gemma3": ["<end_of_turn>", "<start_of_turn>"],
     "phi3": ["<|end|>", "<|user|>", "<|assistant|>"],
 }
-WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "llama3_2", "mistral_v2", "mistral_v3"]
+WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "llama3_2", "mistral_medium_3_5"]
 TOOLS = {"tools": [chat.tool("heat", "place")]}
 
 
@@ -85,7 +85,7 @@ def test_the_ids_equal_those_of_the_whole_conversation(name, ends, system):
     player = Player(tokenizer_of(name), TEMPLATES[name][0], list(messages))
     sampled = []
     for turn, observation in [("Is it 4?", "Higher."), ("6", "Lower,\nbut “near”."), ("5", "Yes.")]:
-        spelled = " " + turn if name == "mistral" else turn  # that template puts a space after [/INST]
+        spelled = " " + turn if name in ("mistral", "mistral_v2") else turn  # those put a space after [/INST]
         player.say(spelled, ends)
         player.hear(observation)
         sampled += player.encode(spelled) + [player.end] * ends
@@ -146,7 +146,7 @@ def test_reasoning_that_the_template_would_drop_stays_and_so_do_ids_that_encode_
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "mistral_v3"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "mistral_medium_3_5"])
 def test_an_observation_that_spells_a_control_token_stays_text(name, role):
     hf = tokenizer_of(name)
     spellings = [*TEMPLATES[name], *(["</tool_response>", "<tool_call>"] if "qwen" in name else [])]

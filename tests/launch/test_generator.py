@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.support import runs, vllm
+from tests.support import episodes, runs, vllm
 from tests.support.faults import fault, run_with_faults
 from tests.support.judge import Judge
 from tests.support.processes import ALIGNER, Child, wait_until
@@ -41,7 +41,10 @@ def test_lora_sends_only_its_adapter_and_a_signal_to_the_whole_job_saves_the_rol
     assert abs(rows[3]["val/kl"]) > 0.05  # the adapter has moved
 
 
-def test_kills_and_freezes_of_every_role_change_no_finished_step_and_lose_no_rollout(vllm_models, tmp_path):
+@pytest.mark.parametrize("environment", [None, "Steady"])
+def test_kills_and_freezes_of_every_role_change_no_finished_step_and_lose_no_rollout(
+    vllm_models, tmp_path, environment
+):
     """Each fault comes while vLLM's responses are arriving. Rewards are random, so a step that is redone shows."""
     steps = 16
     judge = Judge(tmp_path / "judge")
@@ -53,6 +56,9 @@ def test_kills_and_freezes_of_every_role_change_no_finished_step_and_lose_no_rol
         "actor.model.ppo.length_params.min_length=12",  # so that there are enough tokens for every fault
         "max_restarts=9",
     )
+    if environment:
+        turns = "environment.max_turns=3", "model.ppo.length_params={min_length:4,max_length:5}"
+        settings += tuple(f"actor.{setting}" for setting in (episodes.factory(environment), *turns))
     faults = [
         fault("actor", "generate", 150, [role], number)
         for number in (signal.SIGKILL, signal.SIGSTOP)

@@ -66,10 +66,9 @@ class Table:
     def _turn(self, script, request):
         turn = script[request.seed[-1]]
         ids = self.tokenizer.encode(turn, add_special_tokens=False) if isinstance(turn, str) else turn
-        ids = ids[: request.limit(self._data.max_new_tokens)]
-        return Completion(
-            np.array(ids), -np.ones(len(ids), np.float32), "eos" if ids[-1] in self._end_tokens else "length"
-        )
+        limit = request.limit(self._data.max_new_tokens)
+        reason = "length" if len(ids) > limit else "eos" if ids[-1] in self._end_tokens else "end_string"
+        return Completion(np.array(ids[:limit]), -np.ones(len(ids[:limit]), np.float32), reason)
 
 
 @contextmanager

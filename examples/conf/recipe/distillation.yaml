@@ -4,6 +4,7 @@
 # Give the teacher as actor.model.ppo.reference.restore_from_path. The task's rewards are not used.
 
 actor:
+  environment: {use_rewards: false}
   remote_critic_rm:
     reward_model: {enabled: false}
   trainer:

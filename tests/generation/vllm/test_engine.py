@@ -17,7 +17,7 @@ from aligner.generation.vllm import sampling, transfer
 from aligner.generation.vllm.replica import Replica
 from aligner.generation.vllm.sampling import VllmSampler
 from aligner.report.page import write_page
-from tests.support import plain, runs, tiny, vllm
+from tests.support import episodes, plain, runs, tiny, vllm
 from tests.support.judge import Judge
 from tests.support.processes import Server, aligner, wait_until
 
@@ -300,3 +300,46 @@ def test_a_second_run_cannot_take_a_generator_that_is_in_use(train, tmp_path):
 
     train(folder=tmp_path / "first", on_step=start_another)
     vllm.assert_on_schedule(tmp_path / "first", steps_ahead=0)
+
+
+EPISODES = episodes.factory("Letters"), "model.ppo.length_params.max_length=5"
+
+
+def test_greedy_episodes_equal_the_built_in_engines(train, tmp_path):
+    settings = ONE_STEP, *EPISODES, "model.ppo.sampling_params={use_greedy:true,repetition_penalty:1.5}"
+    train(*settings, "environment.max_episodes=5", folder=tmp_path / "vllm")
+    train(*settings, BUILTIN, folder=tmp_path / "builtin")
+    for ours, theirs in zip(runs.dump(tmp_path / "vllm", 1), runs.dump(tmp_path / "builtin", 1), strict=True):
+        for name in ("tokens", "mask", "turn_rewards", "finish_reason"):
+            assert ours[name] == theirs[name]
+        np.testing.assert_allclose(ours["sampler_logprobs"], theirs["logprobs"], atol=1e-4)
+    assert max(row["turns"] for row in runs.dump(tmp_path / "vllm", 1)) == 3
+
+
+def test_no_episode_waits_for_anothers_turn(train, tmp_path, monkeypatch):
+    """Episode 5 gets its first turn only after all the others have had their last."""
+    sample = VllmSampler.sample
+    last_turns = set()
+
+    async def hold_one_back(self, replica, request):
+        *_, rollout, turn = request.seed
+        if (rollout, turn) == (5, 0):
+            await asyncio.to_thread(wait_until, lambda: len(last_turns) == vllm.ROLLOUTS - 1, 30)
+        completion = await sample(self, replica, request)
+        last_turns.update([rollout] if turn == 3 else [])
+        return completion
+
+    monkeypatch.setattr(VllmSampler, "sample", hold_one_back)
+    train(ONE_STEP, episodes.factory("Steady"), "environment.max_turns=4", EPISODES[1])
+    assert [row["turns"] for row in runs.dump(tmp_path, 1)] == [4] * vllm.ROLLOUTS
+
+
+def test_episodes_stay_on_schedule_through_a_lost_worker_and_a_kill(train, tmp_path):
+    faults = episodes.plan_faults(tmp_path / "faults", "kill")
+    settings = *EPISODES, episodes.factory("Letters", faults=faults), "model.ppo.buffer.steps_ahead=1"
+    with pytest.raises(runs.Killed):
+        train(*settings, folder=tmp_path / "run", on_step=runs.kill_after(3))
+    before = {path: path.read_bytes() for path in (tmp_path / "run/rollouts").iterdir()}
+    train(*settings, folder=tmp_path / "run")
+    assert {path: path.read_bytes() for path in before} == before and (tmp_path / "faults/0-kill.fired").exists()
+    vllm.assert_on_schedule(tmp_path / "run", steps_ahead=1)
