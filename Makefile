@@ -78,6 +78,8 @@ bench-gpu: install .venv-trl/.installed
 bench-engines: install
 	$(BIN)/python benchmarks/running_ahead.py
 	$(BIN)/python benchmarks/engine_speed.py '$(VLLM)'
+	$(BIN)/python benchmarks/episodes.py
+	$(BIN)/python benchmarks/episodes.py '$(VLLM)'
 
 bench-server: install
 	$(BIN)/python benchmarks/server_throughput.py

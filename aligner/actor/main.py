@@ -142,11 +142,14 @@ def _check_inputs(
 def _derived_settings(
     config: ActorConfig, functions: AlgorithmFunctions, environment: HostDescription | None
 ) -> dict[str, object]:
-    code = {f"The code that {key} names": digest for key, digest in functions.source_digests().items()}
+    settings: dict[str, object] = {
+        f"The code that {key} names": digest for key, digest in functions.source_digests().items()
+    }
     if environment is not None:
-        code["The code of the environment"] = environment["source"]
+        settings["The code of the environment"] = environment["source"]
+        settings["model.encoder_seq_length, which ends an episode,"] = config.model.encoder_seq_length
     has_other_reference = config.model.ppo.reference.restore_from_path is not None
-    return {**code, HAS_OTHER_REFERENCE: has_other_reference, HAS_OPENENV: config.environment.url is not None}
+    return {**settings, HAS_OTHER_REFERENCE: has_other_reference, HAS_OPENENV: config.environment.url is not None}
 
 
 def _plan_run(config: ActorConfig, available_rollouts: int) -> RunPlan:

@@ -12,6 +12,7 @@ from aligner.data.holdout import held_out_indices, warn_of_held_out
 from aligner.data.prompt_dataset import PromptDataset, load_prompts, prompts_digest
 from aligner.data.prompts import Prompt, PromptEncoder
 from aligner.data.run_start import RunStart
+from aligner.digests import digest
 from aligner.errors import UserError, collect_problems, raise_problems
 from aligner.models.messages import TemplateArguments
 from aligner.models.model_files import ModelFiles
@@ -90,7 +91,11 @@ def _read_for_episodes(
             )
         finder = replace(finder, as_chat=True, default_arguments=finder.default_arguments | {"tools": tools})
         encoder = replace(encoder, finder=finder)
-    return replace(_read(config, policy, start, encoder), max_episode_tokens=policy.context_length)
+    data = _read(config, policy, start, encoder)
+    # The records' prompts do not show how observations and an environment's own prompts are written.
+    writing = [policy.tokenizer.template, config.model.data.chat_template_kwargs, encoder.finder.as_chat]
+    inputs = data.inputs | {"train": digest([data.inputs["train"], *writing])}
+    return replace(data, inputs=inputs, max_episode_tokens=policy.context_length)
 
 
 def _read(config: ActorConfig, policy: ModelFiles, start: RunStart, encoder: PromptEncoder) -> PromptData:

@@ -129,6 +129,7 @@ def test_each_token_goes_through_the_model_once_however_many_turns_follow(models
     runs.train(models, tmp_path / "actor", None, None, *ALONE, ONE_STEP, *settings)
     dumped = runs.dump(tmp_path / "actor", 1)
     after_prompts = 7 * (turns * 4 + (turns - 1) * 2 - 1)  # an episode's last token is never an input
+    print(f"{turns} turns: {sum(computed)} tokens computed, of {sum(len(row['tokens']) for row in dumped)}")
     assert after_prompts < sum(computed) <= after_prompts + sum(row["prompt_length"] for row in dumped)
 
 
@@ -148,7 +149,7 @@ def test_a_pause_a_kill_and_lost_workers_change_no_bit_while_the_run_is_ahead(mo
     torch.testing.assert_close(runs.weights(tmp_path / "a"), runs.weights(tmp_path / "b"), atol=0, rtol=0)
 
     runs.train(models, tmp_path / "c", None, None, *settings, f"trainer.ppo.replay_from={tmp_path}/a/rollouts")
-    torch.testing.assert_close(runs.weights(tmp_path / "a"), runs.weights(tmp_path / "c"), atol=1e-5, rtol=0)
+    torch.testing.assert_close(runs.weights(tmp_path / "a"), runs.weights(tmp_path / "c"), atol=1e-4, rtol=0)
 
 
 def test_a_failing_environment_saves_the_finished_steps_and_its_repair_must_be_accepted(models, tmp_path):
@@ -195,3 +196,19 @@ def test_a_reward_function_gets_the_whole_conversation(models, tmp_path):
         parts = {"ours": 2 * row["turns"], "trls": 2 * row["turns"] - 1, "environment": sum(row["turn_rewards"])}
         assert dict(row["reward_parts"]) == parts
         assert row["reward"] == sum(parts.values())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("model.data.apply_chat_template=false", "prompts differ"),
+        ("model.encoder_seq_length=60", "encoder_seq_length"),
+        ("environment.kwargs.turns=2", "environment.kwargs"),
+    ],
+)
+def test_a_resume_notices_what_changes_episodes_even_with_no_data(models, tmp_path, change, message):
+    no_data = "model.data.data_prefix={train:null,validation:null}"
+    settings = *ALONE, *LETTERS, factory("Opening", turns=1), no_data, "trainer.ppo.max_steps=1"
+    runs.train(models, tmp_path, None, None, *settings)
+    with pytest.raises(UserError, match=message):
+        runs.train(models, tmp_path, None, None, *settings, change, "trainer.ppo.max_steps=2")

@@ -38,6 +38,8 @@ FREE_IN_ACTOR = """
     model.ppo.num_val_samples model.ppo.val_rollout_micro_batch_size
     model.ppo.offload_adam_states model.ppo.generation_tensor_parallel_size model.ppo.buffer.max_staleness
     model.ppo.generation.urls model.ppo.generation.weight_transfer model.ppo.generation.weights_dir
+    environment.url environment.max_episodes environment.workers environment.use_threads environment.timeout_seconds
+    environment.retries
 """
 FREE_IN_CRITIC = """
     trainer.deterministic

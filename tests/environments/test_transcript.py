@@ -96,6 +96,7 @@ def test_the_ids_equal_those_of_the_whole_conversation(name, ends, system):
     assert response[player.transcript.mask].tolist() == sampled
 
 
+@pytest.mark.full  # it downloads
 def test_the_same_with_the_merges_of_a_real_tokenizer():
     hf = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = [user("Guess a number.")]

@@ -31,6 +31,11 @@ class Letters:
         return observation, reward_of(action), self.turn == self.turns or action.startswith("b")
 
 
+class Opening(Letters):
+    def reset(self, row, seed):
+        return "abc"[seed % 3]
+
+
 def reward_of(action):
     return action.count("g") - 0.25 * action.count("a")
 
