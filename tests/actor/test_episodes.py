@@ -201,7 +201,7 @@ def test_a_reward_function_gets_the_whole_conversation(models, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("model.data.apply_chat_template=false", "prompts differ"),
+        ("model.data.apply_chat_template=false", "the keys that read it"),
         ("model.encoder_seq_length=60", "encoder_seq_length"),
         ("environment.kwargs.turns=2", "environment.kwargs"),
     ],
