@@ -92,7 +92,7 @@ class AdvantageEstimator:
             ref_logprobs=ref_logprobs,
             kl_penalties=penalties,
             values=None if values is None else values[sampled],
-            turn_lengths=rollout.turn_lengths.astype(np.int64),
+            turn_lengths=rollout.turn_lengths.copy(),
             turn_rewards=rollout.turn_rewards.copy(),
         )
 

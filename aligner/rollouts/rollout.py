@@ -11,8 +11,8 @@ from aligner.models.messages import Messages
 FinishReason = Literal["eos", "end_string", "length", "environment", "max_turns"]
 
 
-def _empty() -> np.ndarray:
-    return np.empty(0, np.float32)
+def _empty(dtype: type = np.float32) -> np.ndarray:
+    return np.empty(0, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Rollout:
     turns: int = 1  # how many turns the policy took
     turn_rewards: np.ndarray = field(default_factory=_empty)  # an environment's reward for each turn
     # Only an episode has these:
-    turn_lengths: np.ndarray = field(default_factory=_empty)  # how many tokens the policy sampled in each turn
+    turn_lengths: np.ndarray = field(default_factory=lambda: _empty(np.int64))  # the sampled tokens of each turn
     messages: str | None = None  # the whole conversation, prompt included, as JSON. None for plain text
     cut_turns: int | None = None  # those that reached a length limit
     cut_observations: int | None = None  # by max_observation_tokens

@@ -56,7 +56,6 @@ def write_rollouts(path: Path, rollouts: Sequence[Rollout], metadata: dict[str, 
     schema = _SCHEMA.with_metadata({"aligner": json.dumps({"format_version": FORMAT_VERSION} | metadata)})
     columns = {name: [getattr(rollout, name) for rollout in rollouts] for name in FIELDS}
     columns["mask"] = [rollout.sampled for rollout in rollouts]
-    columns["turn_lengths"] = [rollout.turn_lengths.tolist() for rollout in rollouts]
     with atomic_write(path) as draft, draft.open("wb") as file:
         pq.write_table(pa.table(columns, schema=schema), file, write_page_checksum=True)
 

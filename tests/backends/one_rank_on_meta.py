@@ -8,6 +8,8 @@ import math
 import sys
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import ANY
 
 import numpy as np
 import torch
@@ -50,6 +52,7 @@ def fake_world(rank, size):
     PipelineRunner.from_last_stage = lambda self, outputs: defaultdict(list, outputs)
     host_bytes = tensor_files.host_bytes
     tensor_files.host_bytes = lambda tensor: host_bytes(tensor)[:0]
+    named_tensors.open_optimizer = lambda folder: SimpleNamespace(keys=lambda: ANY)  # rank 0 looks for every file
     for name in ("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"):  # torch has all the others
         torch.library.register_fake(f"c10d::{name}", lambda *_, **__: FakeWork().boxed())
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=size)

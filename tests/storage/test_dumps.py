@@ -20,6 +20,12 @@ FULL = replace(
     mask=np.array([True, False]),
     turns=2,
     turn_rewards=np.array([0.1, -1], np.float32),
+    turn_lengths=np.array([1, 0]),
+    messages='[{"role": "user", "content": "é"}]',
+    cut_turns=1,
+    cut_observations=2,
+    tool_calls=3,
+    errors=0,
     reward=0.5,
     reward_parts={"b": 0.1, "a/key": 1e-300},
 )
@@ -41,12 +47,24 @@ def test_format_1_gives_null_where_it_does_not_say(tmp_path):
     new.write(1, old.read(1) + old.read(2))
     before = [row for step in (1, 2) for row in pq.read_table(old.path(step)).to_pylist()]
     assert {row["finished"] for row in before} == {True, False}
+    unsaid = (
+        "group",
+        "source",
+        "row",
+        "reward_parts",
+        "messages",
+        "cut_turns",
+        "cut_observations",
+        "tool_calls",
+        "errors",
+    )
     for row, migrated in zip(before, pq.read_table(new.path(1)).to_pylist(), strict=True):
-        assert migrated == row | dict.fromkeys(["group", "source", "row", "reward_parts"]) | {
+        assert migrated == row | dict.fromkeys(unsaid) | {
             "finish_reason": None if row["finished"] else "length",
             "mask": [True] * len(row["logprobs"]),
             "turns": 1,
             "turn_rewards": [],
+            "turn_lengths": [],
         }
 
 
