@@ -66,6 +66,13 @@ def check_reward_is_scalar(config: RewardConfig, files: ModelFiles) -> None:
 def check_prompts_fit_reward_model(reward: ModelFiles, policy: ModelFiles, data: PromptData) -> None:
     """If the reward model tokenizes the text itself, a response's length is unknown, so only the prompt must fit."""
     reward_format = RewardFormat(describe_model(reward), policy)
+    if (data.max_episode_tokens or 0) > reward.context_length:
+        log.warning(
+            "An episode may have %d tokens, and the reward model reads only %d. A longer one is cut for it. Lower the "
+            "actor's model.encoder_seq_length to avoid that.",
+            data.max_episode_tokens,
+            reward.context_length,
+        )
     for prompt in data.longest_and_validation():
         _, length = _model_input(reward, reward_format, prompt, SHORTEST_RESPONSE)
         if reward_format.is_policy_format(prompt):

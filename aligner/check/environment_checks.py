@@ -85,6 +85,11 @@ def describe_episode(
         lines.append(f"  mask {sampled:d} ({counted(len(tokens), 'token')}{reward}): {_text(policy, tokens)}")
     is_cut_here = rollout.finish_reason == "max_turns" and rollout.turns != config.environment.max_turns
     lines.append("  It would go on." if is_cut_here else f"  Its finish reason is {rollout.finish_reason}.")
+    if rollout.errors and rollout.tool_calls:
+        lines.append(
+            "  The call gave an error. Its made-up arguments may be the cause. If the error is about threads, set "
+            "environment.use_threads=false."
+        )
     return [*lines, ""]
 
 
@@ -94,7 +99,7 @@ def _text(policy: ModelFiles, tokens: np.ndarray) -> str:
 
 def _play(config: ActorConfig, policy: ModelFiles, data: PromptData, description: HostDescription) -> Rollout:
     max_turns = min(config.environment.max_turns or _MAX_TURNS_PLAYED, _MAX_TURNS_PLAYED)
-    config = replace(config, environment=replace(config.environment, max_turns=max_turns))
+    config = replace(config, environment=replace(config.environment, max_turns=max_turns, retries=0))
     turn_format = turn_format_of(config, policy)
     prompt = data.train[0]
     texts = [_TrialCall(turn_format, prompt, description["tools"]).text] if config.environment.tools else []

@@ -278,6 +278,7 @@ class ActorConfig:
         self._check_buffer_with_dropping()
         self._check_kl()
         self._check_reward_is_not_missed()
+        self._check_shaping_of_turns()
         ppo = self.trainer.ppo
         if not ppo.needs_critic and self.remote_critic_rm.combine_rm_and_critic_server:
             raise KeyConflict(
@@ -329,6 +330,16 @@ class ActorConfig:
                 f"trainer.ppo.kl_horizon={ppo.kl_horizon:g} counts rollouts, and is less than one step's {per_step}. "
                 "Raise it."
             )
+
+    def _check_shaping_of_turns(self) -> None:
+        """The last turn would get the whole change to the total, and earlier turns their rewards as they were."""
+        ppo = self.trainer.ppo
+        for key in ("reward_clip", "whiten_rewards"):
+            if getattr(ppo, key) and self.environment.gives_rewards and not ppo.compares_groups:
+                raise KeyConflict(
+                    f"trainer.ppo.{key} changes an episode's total, and {ppo.advantage_estimator} gets a reward for "
+                    "each turn. Unset it and scale the rewards in the environment, or use grpo or rloo."
+                )
 
     def _check_reward_is_not_missed(self) -> None:
         if self.remote_critic_rm.reward_model.enabled:

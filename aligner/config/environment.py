@@ -20,6 +20,7 @@ class EnvironmentConfig:
     url: WebUrl | None
     action_field: Tunable[Text | None]
     observation_field: Tunable[Text | None]
+    use_record_prompts: Tunable[bool]
     use_rewards: Tunable[bool]
     max_turns: Tunable[Count | None]
     max_observation_tokens: Tunable[Count | None]
@@ -38,6 +39,10 @@ class EnvironmentConfig:
                 raise KeyConflict(f"{key} is for an OpenEnv server, and url is not set. Set that, or unset {key}.")
         if self.kwargs and not self.may_write_prompts:
             raise KeyConflict("kwargs go to a factory or an OpenEnv server. Set factory or url, or unset kwargs.")
+        if not self.use_record_prompts and not self.may_write_prompts:
+            raise KeyConflict(
+                "use_record_prompts=false needs a factory or url that writes the prompts. Set it to true."
+            )
         for key in ("max_turns", "max_observation_tokens", "max_episodes"):
             if getattr(self, key) and not ways_in:
                 raise KeyConflict(f"{key} needs an environment. Set factory, tools or url, or unset {key}.")

@@ -80,6 +80,9 @@ class ColumnFinder:
         """Records that share this are held out for validation together."""
         return str(self.prompt(record))
 
+    def with_system_prompt(self, record: Record, messages: Messages) -> Messages:
+        return _with_system_prompt(record, self._schema(record), messages)
+
     def pair(self, record: Record) -> tuple[Content, Content] | None:
         """The chosen and the rejected sample, each with its prompt, or None if the record is not a pair."""
         schema = self._schema(record)

@@ -16,7 +16,7 @@ from typing import overload
 import numpy as np
 
 from aligner.data.folders import data_files, dataset_names
-from aligner.data.prompts import Prompt, PromptEncoder, warn_of_skipped
+from aligner.data.prompts import ROWS_ONLY_HINT, Prompt, PromptEncoder, warn_of_skipped
 from aligner.data.readers import read_records
 from aligner.data.record import Record
 from aligner.errors import UserError
@@ -127,6 +127,8 @@ def load_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> PromptDataset
         f"max_length={encoder.max_new_tokens}. "
         "Raise model.encoder_seq_length, or lower model.ppo.length_params.max_length."
     )
+    if encoder.finder.prompt_is_optional:
+        advice += f" {ROWS_ONLY_HINT}"
     prompts = PromptDataset(encoder)
     files = data_files(paths)
     names = dataset_names(files)

@@ -17,6 +17,7 @@ from aligner.models.messages import Messages, TemplateArguments
 from aligner.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+ROWS_ONLY_HINT = "If the environment writes the prompts, set environment.use_record_prompts=false."
 
 _MAX_SKIPPED_LISTED = 10
 
@@ -59,6 +60,8 @@ class PromptEncoder:
         as_chat = self.finder.has_template if self.finder.as_chat is None else self.finder.as_chat
         if isinstance(content, str) and as_chat:
             content = [{"role": "user", "content": content}]
+        if isinstance(content, list):
+            content = self.finder.with_system_prompt(record, content)
         arguments = {} if isinstance(content, str) else self.finder.template_arguments(record)
         return self._tokenize([record], [(content, arguments)])[0]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from aligner.config.actor import ActorConfig
 from aligner.config.required import as_paths
 from aligner.data.columns import ColumnFinder
-from aligner.data.environment_rows import ENDLESS_ROLLOUTS, RowFinder, empty_rows
+from aligner.data.environment_rows import ENDLESS_ROLLOUTS, NoPromptFinder, RowFinder, empty_rows
 from aligner.data.first_rules import FirstRulesFinder, PromptUpdate, warn_of_differences
 from aligner.data.holdout import held_out_indices, warn_of_held_out
 from aligner.data.prompt_dataset import PromptDataset, load_prompts, prompts_digest
@@ -81,7 +81,8 @@ def read_prompts(
 def _read_for_episodes(
     config: ActorConfig, policy: ModelFiles, start: RunStart, tools: list[TemplateArguments] | None
 ) -> PromptData:
-    encoder = _make_encoder(config, policy, start, ColumnFinder if tools else RowFinder)
+    row_finder = RowFinder if config.environment.use_record_prompts else NoPromptFinder
+    encoder = _make_encoder(config, policy, start, ColumnFinder if tools else row_finder)
     if tools:
         finder = encoder.finder
         if not finder.has_template or finder.as_chat is False:

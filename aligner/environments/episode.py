@@ -14,7 +14,7 @@ from aligner.environments.tool_calls import ParsedTurn, ToolCallParser
 from aligner.environments.transcript import Transcript, TurnFormat
 from aligner.environments.worker_slot import EnvironmentFailed
 from aligner.generation.engine_api import Completion, GenerationRequest
-from aligner.models.messages import Messages
+from aligner.models.messages import Messages, message_text
 from aligner.models.tokenizer import TemplateError
 from aligner.rollouts.rollout import FinishReason, Rollout
 
@@ -113,6 +113,8 @@ class Episode:
     async def _begin(self) -> None:
         opening = (await self._session.reset())["observation"]
         prompt = self._start.prompt
+        if isinstance(opening, str) and self._rules.config.url and prompt.text:  # a server cannot ask to keep it
+            opening = _after_prompt(prompt, opening)
         if opening is not None:
             prompt = self._rules.prompts.with_content(prompt.record, opening)
         self._transcript = Transcript(self._rules.turn_format, prompt)
@@ -181,6 +183,15 @@ class Episode:
         shown = text if limit is None else self._rules.turn_format.encoder.cut(text, limit)
         self._tally.cut_observations += shown != text
         return shown
+
+
+def _after_prompt(prompt: Prompt, text: str) -> Observation:
+    if prompt.messages is None:
+        return f"{prompt.text}\n\n{text}"
+    last = prompt.messages[-1]
+    if last["role"] != "user":
+        return [*prompt.messages, {"role": "user", "content": text}]
+    return [*prompt.messages[:-1], last | {"content": f"{message_text(last)}\n\n{text}"}]
 
 
 def _with_call_names(results: Messages, calls: list[ToolCall]) -> Messages:

@@ -32,8 +32,8 @@ class HostSettings(TypedDict):
 
 
 class EpisodeCall(TypedDict, total=False):
-    method: Literal["reset", "step", "close"]
-    episode: int
+    method: Literal["reset", "step", "close", "close_all"]
+    episode: int  # but for close_all
     row: dict[str, Any]  # this and the next are for reset
     seed: int
     action: str | list[ToolCall]  # for step

@@ -1,5 +1,6 @@
 """One episode's environment, in a worker. After a failure it is brought back from its seed, by the same actions."""
 
+import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from aligner.storage.run_record import ACCEPT_CHANGES_HINT
 from aligner.workers.concurrent_worker import CallLost, ConcurrentWorker
 
 log = logging.getLogger(__name__)
+_MAX_RETRY_SECONDS = 60
 _MAX_MISHAPS = 10  # in one episode: workers that were killed from outside, and replays that went another way
 
 
@@ -46,6 +48,7 @@ class EnvironmentSession:
         self._place: tuple[WorkerSlot, ConcurrentWorker, int] | None = None  # with the episode's number there
         self._history: list[tuple[EpisodeCall, EpisodeReply]] = []
         self._failures = 0  # since the episode last got further
+        self._most_calls = 0  # the furthest that it has got. If it starts anew, it must pass that
         self._mishaps = 0
 
     async def reset(self) -> EpisodeReply:
@@ -78,7 +81,9 @@ class EnvironmentSession:
                 await self.close()
                 continue
             self._history.append((call, reply))
-            self._failures = 0
+            if len(self._history) > self._most_calls:
+                self._most_calls = len(self._history)
+                self._failures = 0
             return reply
 
     async def _bring_back(self) -> None:
@@ -107,6 +112,7 @@ class EnvironmentSession:
                 raise self._fatal(failure["error"], call, tries=1)
             self._count_failure(failure["error"], call)
             self._warn(f"{failure['error']} The episode is played again from its seed.")
+            await asyncio.sleep(min(_MAX_RETRY_SECONDS, 2 ** (self._failures - 1)))
             raise _TryFailed
         return reply
 
@@ -132,5 +138,5 @@ class EnvironmentSession:
         repeated = f", {tries} times" if tries > 1 else ""
         return EnvironmentFailed(
             f"{self._pool.config.label} {problem} That was at {doing} ({row}seed {self._seed}){repeated}. "
-            f"If you change its code: {ACCEPT_CHANGES_HINT}"
+            f"Fix it. {ACCEPT_CHANGES_HINT}"
         )

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from aligner.config.actor import ActorConfig
-from aligner.environments.host_messages import HostDescription, HostSettings
+from aligner.environments.host_messages import EpisodeCall, HostDescription, HostSettings
 from aligner.errors import UserError
 from aligner.workers.concurrent_worker import CallLost, ConcurrentWorker
 from aligner.workers.function_worker import IMPORT_SECONDS
@@ -76,9 +76,12 @@ class WorkerSlot:
         label = self._config.label
         if self._worker:
             log.warning("A worker of %s %s. Its episodes are played again from their seeds.", label, self._worker.loss)
+            await asyncio.to_thread(self._worker.wait_until_stopped)  # it may be freeing what the next one needs
         reply = await self._load()
         if failure := reply.get("failure"):
             raise EnvironmentFailed(f"{label} {failure['error']}")
+        assert self._worker is not None
+        self._worker.last_message = EpisodeCall(method="close_all")
         self.description = self.description or reply
         if reply["source"] != self.description["source"]:
             raise EnvironmentFailed(

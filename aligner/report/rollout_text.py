@@ -132,6 +132,8 @@ def _episode_facts(episode: Rollout) -> list[str]:
         facts.append(counted(episode.tool_calls, "tool call"))
     if episode.errors:
         facts.append(counted(episode.errors, "error"))
+    if episode.cut_turns:
+        facts.append(counted(episode.cut_turns, "cut turn"))
     endings = {"length": "cut off", "max_turns": "ended by max_turns"}
     return [*facts, endings.get(episode.finish_reason or "", "finished")]
 

@@ -119,11 +119,22 @@ def _critic_not_learning(run: _Windows) -> str | None:
 
 def _responses_truncated(run: _Windows) -> str | None:
     finished = run.late("rollout/finished")
+    if finished < 0.5 and not math.isnan(run.late("rollout/turns")):
+        return (
+            f"Most episodes are cut off: {finished:.0%} end in time. Raise model.encoder_seq_length, or lower "
+            "environment.max_turns or max_observation_tokens."
+        )
     if finished < 0.5:
         return (
             f"Most responses are cut off: {finished:.0%} end by themselves. Unless the task is a continuation of fixed "
             "length, raise model.ppo.length_params.max_length or set end_strings."
         )
+    return None
+
+
+def _calls_fail(run: _Windows) -> str | None:
+    if run.recent("rollout/valid_calls") == 0:
+        return "Every tool call fails. Read the errors with `aligner rollouts`: the tool or the calls may be at fault."
     return None
 
 
@@ -156,6 +167,7 @@ _RULES: tuple[Callable[[_Windows], str | None], ...] = (
     _entropy_collapse,
     _critic_not_learning,
     _responses_truncated,
+    _calls_fail,
     _no_gradient,
     _constant_reward,
 )

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -16,6 +16,7 @@ from aligner.workers.supervised import SupervisedWorker, WorkerLost
 from aligner.workers.worker_messages import receive, send
 
 _POLL_SECONDS = 0.1
+_LAST_MESSAGE_SECONDS = 5.0
 
 
 class CallLost(Exception):
@@ -36,9 +37,11 @@ class ConcurrentWorker(SupervisedWorker):
     def __init__(self, stall_seconds: float, module: str) -> None:
         super().__init__(stall_seconds, module)
         self.loss: WorkerLost | None = None
+        self.last_message: Mapping[str, object] | None = None  # lets it tidy up before it is stopped
         self._calls: dict[int, _OpenCall] = {}
         self._ids = count()
         self._lock = threading.Lock()
+        self._is_stopped = threading.Event()
         self._now = 0.0  # in seconds. It stands still while this process is suspended
         replies = Connection(os.dup(self._pipe.fileno()))  # `stop` closes the other while this may be read
         threading.Thread(target=self._read_replies, args=[replies], daemon=True).start()
@@ -58,7 +61,12 @@ class ConcurrentWorker(SupervisedWorker):
         return reply
 
     def close(self) -> None:
-        self._lose(WorkerLost("was stopped", [], from_outside=True))
+        self._lose(WorkerLost("was stopped", [], from_outside=True), may_answer=True)
+        self.wait_until_stopped()
+
+    def wait_until_stopped(self) -> None:
+        """After a loss, which another thread may still be handling."""
+        self._is_stopped.wait()
 
     def _read_replies(self, pipe: Connection) -> None:
         with pipe, suppress(EOFError, OSError):
@@ -88,10 +96,10 @@ class ConcurrentWorker(SupervisedWorker):
                 if frozen:
                     self._lose(WorkerLost(f"{problem}, as its process was frozen", [], from_outside=True))
                 else:
-                    self._lose(WorkerLost(problem, self._ask_for_stack(), from_outside=False), suspects=late)
+                    self._lose(WorkerLost(problem, self._ask_for_stack(), from_outside=False), late, may_answer=True)
             time.sleep(_POLL_SECONDS)
 
-    def _lose(self, cause: WorkerLost, suspects: Collection[int] | None = None) -> None:
+    def _lose(self, cause: WorkerLost, suspects: Collection[int] | None = None, may_answer: bool = False) -> None:
         """Without `suspects`, every call under way is one."""
         with self._lock:
             if self.loss:
@@ -99,6 +107,17 @@ class ConcurrentWorker(SupervisedWorker):
             self.loss = cause
             calls = self._calls
             self._calls = {}
+        if may_answer and self.last_message:
+            self._send_last(self.last_message)
         self.stop()
+        self._is_stopped.set()
         for call_id, call in calls.items():
             call.reply.set_exception(CallLost(cause, suspects is None or call_id in suspects))
+
+    def _send_last(self, message: Mapping[str, object]) -> None:
+        reply: Future[Any] = Future()
+        with self._lock:
+            call_id = next(self._ids)
+            self._calls[call_id] = _OpenCall(reply, deadline=0.0, timeout_problem="")
+            self._messenger.submit(send, self._pipe, {**message, "id": call_id})
+        wait([reply], _LAST_MESSAGE_SECONDS)

@@ -186,6 +186,7 @@ environment:  # for episodes of several turns (docs/agents.md). Set one of facto
   url: null  # an OpenEnv server, such as http://127.0.0.1:8000
   action_field: null  # the field of OpenEnv's action that takes a turn's text; null finds it in the server's schema
   observation_field: null  # the field of OpenEnv's observation that the policy sees; null shows every field
+  use_record_prompts: true  # false reads no column as a prompt, and leaves the records to the environment
   use_rewards: true  # false ignores the environment's rewards, as distillation does
   max_turns: null  # an episode ends after this many of the policy's turns; null leaves that to encoder_seq_length
   max_observation_tokens: null  # a longer observation is cut to its first N tokens; null for no limit
@@ -193,4 +194,4 @@ environment:  # for episodes of several turns (docs/agents.md). Set one of facto
   workers: 2  # processes that share the episodes
   use_threads: true  # each episode has a thread. If false, a worker makes one call at a time, on its main thread
   timeout_seconds: 120  # for one reset, step or tool call
-  retries: 2  # how often an episode is played again after it raised, crashed its worker or timed out
+  retries: 3  # how often an episode is played again after it raised, crashed its worker or timed out

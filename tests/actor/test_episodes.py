@@ -161,7 +161,11 @@ class Game:
     def step(self, action): return "a", 1 / (not os.path.exists({str(flag)!r})) * len(action), True
 """
     file.write_text(source)
-    settings = *ALONE, f"environment.factory={file}:Game", "trainer.ppo={save_interval:5,val_check_interval:0}"
+    settings = (
+        *ALONE,
+        f"environment={{factory:'{file}:Game',retries:0}}",
+        "trainer.ppo={save_interval:5,val_check_interval:0}",
+    )
     with pytest.raises(UserError, match=r"ZeroDivisionError.*game.py.*4"):
         runs.train(
             models, tmp_path / "run", None, None, *settings, on_step=lambda r, _: r["step"] == 2 and flag.touch()

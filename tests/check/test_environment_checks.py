@@ -68,6 +68,8 @@ def test_one_argument_of_the_factory_can_be_set_by_itself(check):
         ([episodes.tools("add", "add")], "two tools named add"),
         ([episodes.tools("add")], "reward"),
         ([episodes.tools("add"), "model.data.apply_chat_template=false"], "need a chat template"),
+        ([episodes.factory("Letters"), "trainer.ppo.reward_clip=1"], "reward_clip changes an episode's total"),
+        ([episodes.factory("Letters"), "trainer.ppo.whiten_rewards=true"], "whiten_rewards changes an episode's"),
         (["environment.max_turns=3"], "max_turns needs an environment"),
         ([episodes.factory("Gymnasium"), "model.data.data_prefix.train=null"], "nothing would end the run"),
         (

@@ -166,3 +166,56 @@ def test_a_result_of_the_wrong_form_is_named_at_once(plain):
         for record, problem in enumerate(wrong):
             with pytest.raises(UserError, match=problem):
                 table.play("a", record=record)
+
+
+def test_a_lasting_failure_is_named_though_the_episode_starts_anew_each_time(plain):
+    problem = "ZeroDivisionError.* at the action 'b'"
+    with plain(["Go"], factory("Noisy"), "environment.retries=1") as table, pytest.raises(UserError, match=problem):
+        table.play("a", "b")
+
+
+def test_a_retry_waits_for_an_outage_to_pass(plain):
+    with plain(["Go"], factory("Outage"), "environment.retries=1") as table:
+        assert table.play("a").turn_rewards.tolist() == [1]
+
+
+@pytest.mark.parametrize("threads", [True, False])
+def test_episodes_are_closed_when_the_run_stops_or_another_hangs(plain, tmp_path, threads):
+    (folder := tmp_path / "open").mkdir()
+    faults = episodes.plan_faults(tmp_path / "faults", *["hang"] * threads)
+    settings = (
+        factory("Tidy", folder=str(folder), faults=faults),
+        f"environment={{timeout_seconds:1,use_threads:{threads}}}",
+    )
+    with plain(["Go"], *settings) as table:
+        table.play_together([["g"] * 3] * 4)
+        assert len(list(folder.iterdir())) == threads  # only the one that hung
+        with pytest.raises(IndexError):
+            table.play_together([["g"]] * 4)
+        assert len(list(folder.iterdir())) == threads + 4
+    assert len(list(folder.iterdir())) == threads
+
+
+def test_a_cached_tool_works_and_results_of_every_kind_are_whole(chat_policy, tmp_path):
+    calls = [("facts", {"kind": kind}) for kind in ("numpy", "generator", "set", "error")]
+    with episodes.table(chat_policy, tmp_path, QUESTION, tools("facts")) as table:
+        episode = table.play(calling(*calls), "Done.<|im_end|>")
+    assert '"kind": {"type": "string"' in episode.prompt
+    assert [message["content"] for message in episode.split_messages()[1][1:-1]] == [
+        '{"n": 3, "all": [false, true]}',
+        '["a", "b"]',
+        "[1]",
+        "Error: RuntimeError: Command failed:\nNameError: x",
+    ]
+
+
+def test_a_record_may_be_only_a_row_and_its_system_prompt_is_kept(chat_policy, tmp_path):
+    records = [
+        {"query": "x", "question": "y" * 9000, "system": "Be kind.", "opening": "Go.", "results": [["", 0, True]]}
+    ]
+    with pytest.raises(UserError, match="environment.use_record_prompts=false"):
+        episodes.table(chat_policy, tmp_path, records, factory("Scripted")).__enter__()
+    with episodes.table(
+        chat_policy, tmp_path, records, factory("Scripted"), "environment.use_record_prompts=false"
+    ) as table:
+        assert table.play("a").split_messages()[0] == [{"role": "system", "content": "Be kind."}, chat.user("Go.")]

@@ -94,3 +94,12 @@ def test_a_gem_task_needs_no_code(models, policy, tmp_path, monkeypatch):
     assert not torch.equal(
         runs.weights(tmp_path / "actor")["lm_head.weight"], runs.weights_of(policy)["lm_head.weight"]
     )
+
+
+def test_a_servers_first_observation_follows_the_records_prompt(policy, tmp_path):
+    port = new_port()
+    with openenv(tmp_path, port):
+        for highest, prompt in ((9, "Guess.\n\n1-9?"), (1, "Guess.")):
+            settings = f"environment={{url:'127.0.0.1:{port}',max_turns:1,kwargs:{{highest:{highest}}}}}"
+            with episodes.table(policy, tmp_path, [{"question": "Guess."}], settings) as table:
+                assert table.play("a").split_messages()[0] == [chat.user(prompt)]

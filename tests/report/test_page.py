@@ -42,6 +42,8 @@ FAILURES = {
     "entropy has collapsed": lambda step: {"actor/entropy": 2 * 0.85**step},
     "critic explains nothing": lambda step: {"critic/explained_variance": 0.01},
     "Most responses are cut off": lambda step: {"rollout/finished": 0.2},
+    "Most episodes are cut off": lambda step: {"rollout/finished": 0.2, "rollout/turns": 3.0},
+    "Every tool call fails": lambda step: {"rollout/valid_calls": 0.0},
     "gets no gradient": lambda step: {"actor/grad_norm": 1e-9},
     "the reward teaches nothing": lambda step: {"rollout/reward_std": 0.0},
 }

@@ -6,6 +6,8 @@ import random
 import signal
 import threading
 import time
+import uuid
+from functools import cache
 from pathlib import Path
 from random import randint
 
@@ -112,6 +114,40 @@ class NeverTheSame(Letters):
         return (f"{time.time_ns()}", *super().step(action)[1:])
 
 
+class Noisy(Steady):
+    """It never repeats itself, and always fails on its second turn."""
+
+    turn = 0
+
+    def step(self, action):
+        self.turn += 1
+        return f"{time.time_ns() // (2 - self.turn)}", 0, False
+
+
+class Outage(Steady):
+    """Every call fails for half a second."""
+
+    since = None
+
+    def step(self, action):
+        Outage.since = Outage.since or time.monotonic()
+        if time.monotonic() < Outage.since + 0.5:
+            raise ConnectionError("429")
+        return "", 1, True
+
+
+class Tidy(Letters):
+    """It has a file in `folder` while it is open."""
+
+    def __init__(self, folder, faults=None):
+        super().__init__(faults=faults)
+        self.file = Path(folder, uuid.uuid4().hex)
+        self.file.touch()
+
+    def close(self):
+        self.file.unlink()
+
+
 class Broken:
     def __init__(self, how):
         self.how = how
@@ -145,6 +181,14 @@ async def echo(text: str, shout: bool = False):
 
 def divide(a: float, b: float):
     return {"quotient": a / b}
+
+
+@cache
+def facts(kind: str):
+    """Gives a result of that kind."""
+    if kind == "error":
+        raise RuntimeError("Command failed:\nNameError: x")
+    return {"numpy": {"n": np.int64(3), "all": np.arange(2) > 0}, "generator": (n for n in "ab"), "set": {1}}[kind]
 
 
 _meeting = threading.Barrier(32)

@@ -25,7 +25,7 @@ class Guess(Environment):
 
     def reset(self, seed=None, highest=9, **_):
         self.secret = random.Random(seed).randint(1, highest)
-        return Hint(hint=f"1-{highest}?")
+        return Hint(hint=f"1-{highest}?" if highest > 1 else "")
 
     def step(self, action, **_):
         guess = action.value if isinstance(action, Number) else len(action.message.encode())

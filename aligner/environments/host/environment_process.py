@@ -1,9 +1,10 @@
 """The process in which environments and tools run. It hosts many episodes, each on its own thread if it may."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,12 +17,15 @@ from aligner.workers.user_failures import failure_of
 from aligner.workers.worker_messages import receive
 from aligner.workers.worker_setup import run_worker, send_reply
 
+_BUSY_SECONDS = 1.0
+
 
 @dataclass
 class _HostedEpisode:
     generators: own_random.EpisodeGenerators
     thread: ThreadPoolExecutor | None  # always the same one, as a database connection or a browser may need that
     environment: Environment | None = None
+    last_call: Future[None] | None = None
 
 
 class _Host:
@@ -33,12 +37,15 @@ class _Host:
         self._sending = threading.Lock()
 
     def start(self, call_id: int, call: EpisodeCall) -> None:
+        if call["method"] == "close_all":
+            self._close_all(call_id)
+            return
         if call["method"] == "reset":
             thread = ThreadPoolExecutor(1) if self._settings["use_threads"] else None
             self._episodes[call["episode"]] = _HostedEpisode(own_random.EpisodeGenerators(call["seed"]), thread)
         episode = self._episodes[call["episode"]]
         if episode.thread:
-            episode.thread.submit(self._answer, call_id, call, episode)
+            episode.last_call = episode.thread.submit(self._answer, call_id, call, episode)
         else:
             self._answer(call_id, call, episode)
         if call["method"] == "close":
@@ -46,12 +53,33 @@ class _Host:
             if episode.thread:
                 episode.thread.shutdown(wait=False)
 
+    def _close_all(self, call_id: int) -> None:
+        """An episode whose call is under way may be the one that hangs, so it gets only a moment."""
+        idle = []
+        busy = []
+        for episode in self._episodes.values():
+            close = partial(self._outcome, EpisodeCall(method="close"), episode)
+            if episode.thread is None:
+                close()
+            elif episode.last_call and episode.last_call.done():
+                idle.append(episode.thread.submit(close))
+            else:
+                busy.append(episode.thread.submit(close))
+        wait(busy, _BUSY_SECONDS)
+        wait(idle)
+        self._reply(call_id, EpisodeReply())
+
     def _answer(self, call_id: int, call: EpisodeCall, episode: _HostedEpisode) -> None:
+        self._reply(call_id, self._outcome(call, episode))
+
+    def _outcome(self, call: EpisodeCall, episode: _HostedEpisode) -> EpisodeReply:
         own_random.current.set(episode.generators)
         try:
-            reply = self._run(call, episode)
+            return self._run(call, episode)
         except BaseException as error:  # sys.exit() too
-            reply = EpisodeReply(failure=failure_of(error, _address(self._settings)))
+            return EpisodeReply(failure=failure_of(error, _address(self._settings)))
+
+    def _reply(self, call_id: int, reply: EpisodeReply) -> None:
         with self._sending, suppress(OSError):  # the actor is gone
             send_reply(self._pipe, {**reply, "id": call_id})
 

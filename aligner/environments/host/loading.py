@@ -45,16 +45,17 @@ def load_environment(settings: HostSettings) -> LoadedEnvironment:
 
 
 def _load_tools(settings: HostSettings) -> LoadedEnvironment:
-    from aligner.environments.host.toolbox import Toolbox, describe_tool  # other workers need no pydantic
+    from aligner.environments.host.toolbox import Toolbox, as_function, describe_tool  # other workers need no pydantic
 
     addresses = [FunctionAddress.parse(tool) for tool in settings["tools"]]
     tools = {}
     for address in addresses:
         if address.name in tools:
             raise BadFunction(f"has two tools named {address.name}. Rename one.")
-        tools[address.name] = _import(address)
-        if not inspect.isroutine(tools[address.name]):
+        tool = _import(address)
+        if not inspect.isroutine(tool):
             raise BadFunction(f"names {address.name}, which is no function. For a class, use environment.factory.")
+        tools[address.name] = as_function(tool)
     description = HostDescription(source=digest([source_digest(address) for address in addresses]))
     if settings["description"] is None:
         description["tools"] = [describe_tool(name, tool) for name, tool in tools.items()]

@@ -78,7 +78,8 @@ class OpenEnvEpisode:
             try:
                 self._socket = settled(_Socket.open(f"{self._server.url}/ws"))
                 data = self._exchange("reset", {"seed": seed, "row": row} | self._server.reset_arguments)
-                return EpisodeReply(observation=self._observation(data) or None)
+                says_something = any(value for name, value in data["observation"].items() if name != "metadata")
+                return EpisodeReply(observation=(self._observation(data) or None) if says_something else None)
             except _Refused as refusal:
                 if refusal.data.get("code") != "CAPACITY_REACHED":
                     raise MayPass(f"failed to reset: {first_line(refusal)}") from None

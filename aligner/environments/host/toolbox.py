@@ -3,9 +3,11 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError, validate_call
+from pydantic_core import to_jsonable_python
 
 from aligner.environments.host.awaiting import settled
 from aligner.environments.host_messages import EpisodeReply, ToolCall
@@ -42,12 +44,27 @@ class Toolbox:
             return f"Error: there is no tool named {call['name']}. The tools are: {', '.join(self._tools)}.", True
         try:
             result = settled(self._tools[call["name"]](**call["arguments"]))
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), False
+            return _as_text(result), False
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()]
             return f"Error: {'; '.join(problems)}.", True
         except BaseException as error:  # sys.exit() too
-            return f"Error: {type(error).__name__}: {first_line(error)}", True
+            return f"Error: {type(error).__name__}: {error}", True
+
+
+def _as_text(result: object) -> str:
+    """numpy's and torch's values have `tolist`."""
+    plain = to_jsonable_python(
+        result, fallback=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+    )
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def as_function(tool: Tool) -> Tool:
+    """pydantic takes only plain functions, and one under functools.cache is none."""
+    if inspect.isfunction(tool) or inspect.ismethod(tool):
+        return tool
+    return wraps(tool)(lambda *args, **kwargs: tool(*args, **kwargs))
 
 
 def describe_tool(name: str, tool: Tool) -> dict[str, Any]:

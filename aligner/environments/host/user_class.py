@@ -70,14 +70,18 @@ def _check_methods(environment_class: type) -> None:
 
 def _call_reset(reset: Callable[..., object], row: dict[str, Any], seed: int) -> object:
     """It gets those of the two that it takes. Gymnasium's and GEM's take only the seed."""
-    parameters = inspect.signature(reset).parameters
-    kinds = {parameter.kind for parameter in parameters.values()}
-    required = [
-        name
-        for name, parameter in parameters.items()
-        if parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-    ]
-    if required and not {"row", "seed"}.issuperset(required):  # it has other names for them
-        return reset(*(row, seed)[: len(required)]) if "seed" not in parameters else reset(row, seed=seed)
-    takes_seed = "seed" in parameters or inspect.Parameter.VAR_KEYWORD in kinds
-    return reset(**({"row": row} if "row" in parameters else {}), **({"seed": seed} if takes_seed else {}))
+    parameters = inspect.signature(reset).parameters.values()
+    positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    for_seed = next((p for p in named if "seed" in p.name.lower()), None)
+    for_row = next((p for p in named if p.name == "row"), None)
+    if for_row is None and positional and positional[0] is not for_seed and positional[0].name != "options":
+        for_row = positional[0]
+    unfilled = [p for p in positional if p.default is p.empty and p not in (for_row, for_seed)]
+    for_row = for_row or next(iter(unfilled), None)
+    for_seed = for_seed or next((p for p in unfilled if p is not for_row), None)
+    values = {p.name: value for p, value in ((for_row, row), (for_seed, seed)) if p}
+    if for_seed is None and any(p.kind is p.VAR_KEYWORD for p in parameters):
+        values["seed"] = seed
+    by_position = [values.pop(p.name) for p in positional if p.kind is p.POSITIONAL_ONLY and p.name in values]
+    return reset(*by_position, **values)
