@@ -1,6 +1,7 @@
 """A real OpenEnv server, and a task of GEM's. `make test` installs both into .venv-agents."""
 
 import socket
+import sysconfig
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support import chat, episodes, runs
 from tests.support.processes import ROOT, Child, new_port, wait_until
 
 VENV = ROOT / ".venv-agents"
+PACKAGES = VENV / f"lib/python{sysconfig.get_python_version()}/site-packages"
 pytestmark = pytest.mark.skipif(not (VENV / ".installed").exists(), reason="needs `make .venv-agents/.installed`")
 NO_DATA = (
     "model.data.data_prefix={train:null,validation:null}",
@@ -80,8 +82,9 @@ def test_an_action_of_several_fields_is_json_and_an_episode_outlives_its_server(
     assert first.process.poll() is not None and table.text(broken) == table.text(unbroken)
 
 
+@pytest.mark.skipif(not PACKAGES.exists(), reason=".venv-agents has another Python")
 def test_a_gem_task_needs_no_code(models, policy, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(next(VENV.glob("lib/*/site-packages"))))  # only the workers see it
+    monkeypatch.setenv("PYTHONPATH", str(PACKAGES))  # only the workers see it
     gem = "environment={factory:'gem:make',workers:1,kwargs:{env_id:'game:GuessTheNumber-v0-easy'}}"
     with episodes.table(policy, tmp_path, [{"level": 1}], gem) as table:
         played = table.play_together([[f"\\boxed{{{n}}}" for n in (5, 2, 8, 9)]] * 6, groups=[0, 1, 2, 0, 1, 2])
