@@ -63,6 +63,18 @@ Duration = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$", description="a time a
 
 # What a role uses its model for. That decides which kinds of model it accepts, and which head is loaded.
 Purpose = Literal["policy", "critic", "reward"]
+# The rules in rollouts/diagnosis.py.
+FailureName = Literal[
+    "reward_from_length",
+    "kl_running_away",
+    "leaving_the_teacher",
+    "entropy_collapse",
+    "critic_not_learning",
+    "truncation",
+    "failing_tools",
+    "no_gradient",
+    "constant_reward",
+]
 
 
 def name_or_function(names: Sequence[str]) -> tuple[object, ...]:

@@ -1,10 +1,11 @@
 """Detects known ways in which a run goes wrong, from its metrics. The trainer and the report both use these rules."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from aligner.config.value_types import FailureName
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.summarize import has_rewards
 
@@ -126,8 +127,9 @@ def _responses_truncated(run: _Windows) -> str | None:
         )
     if finished < 0.5:
         return (
-            f"Most responses are cut off: {finished:.0%} end by themselves. Unless the task is a continuation of fixed "
-            "length, raise model.ppo.length_params.max_length or set end_strings."
+            f"Most responses are cut off: {finished:.0%} end by themselves. Raise model.ppo.length_params.max_length, "
+            "or set end_strings. If the task is a continuation of fixed length, set "
+            "exp_manager.ignore_failures=[truncation]."
         )
     return None
 
@@ -160,17 +162,17 @@ def _constant_reward(run: _Windows) -> str | None:
 
 
 # Each rule returns a message if it sees its failure.
-_RULES: tuple[Callable[[_Windows], str | None], ...] = (
-    _reward_from_length,
-    _kl_running_away,
-    _leaving_the_teacher,
-    _entropy_collapse,
-    _critic_not_learning,
-    _responses_truncated,
-    _calls_fail,
-    _no_gradient,
-    _constant_reward,
-)
+_RULES: dict[FailureName, Callable[[_Windows], str | None]] = {
+    "reward_from_length": _reward_from_length,
+    "kl_running_away": _kl_running_away,
+    "leaving_the_teacher": _leaving_the_teacher,
+    "entropy_collapse": _entropy_collapse,
+    "critic_not_learning": _critic_not_learning,
+    "truncation": _responses_truncated,
+    "failing_tools": _calls_fail,
+    "no_gradient": _no_gradient,
+    "constant_reward": _constant_reward,
+}
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,8 @@ class Finding:
 class Diagnosis:
     """Takes a run's rows of metrics one at a time, and applies every rule after each."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        self._rules = {name: rule for name, rule in _RULES.items() if name not in ignored}
         self._rows: list[Metrics] = []
         self.findings: dict[str, Finding] = {}  # by the name of the rule
 
@@ -196,13 +199,13 @@ class Diagnosis:
         self._rows.append(row)
         step = int(row["step"])
         new_messages = []
-        for rule in _RULES:
+        for name, rule in self._rules.items():
             message = rule(_Windows(self._rows))
             if message is None:
                 continue
-            earlier = self.findings.get(rule.__name__)
+            earlier = self.findings.get(name)
             if earlier is None:
                 new_messages.append(message)
             first_step = earlier.first_step if earlier else step
-            self.findings[rule.__name__] = Finding(first_step, step, message)
+            self.findings[name] = Finding(first_step, step, message)
         return new_messages

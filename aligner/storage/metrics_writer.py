@@ -8,6 +8,7 @@ be reported as an error of the step that met it.
 import json
 import logging
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -24,13 +25,14 @@ log = logging.getLogger(__name__)
 
 
 class MetricsWriter:
-    def __init__(self, folder: Path, space: SpaceWait) -> None:
+    def __init__(self, folder: Path, space: SpaceWait, ignored_failures: Collection[str] = ()) -> None:
+        self._ignored_failures = ignored_failures
         self._space = space
         self._path = folder / "metrics.jsonl"
         self._tensorboard_dir = folder / "tensorboard"
         self._event_file = self._tensorboard_dir  # `rewind` names the file
         self.rows = read_metrics(folder)
-        self._diagnosis = Diagnosis()
+        self._diagnosis = Diagnosis(ignored_failures)
 
     @property
     def last_step(self) -> int:
@@ -52,7 +54,7 @@ class MetricsWriter:
 
     def _rewrite(self, rows: list[Metrics]) -> None:
         self.rows = rows
-        self._diagnosis = Diagnosis()
+        self._diagnosis = Diagnosis(self._ignored_failures)
         for row in self.rows:
             self._diagnosis.add(row)
         self._space.retry(write_text, self._path, "".join(json.dumps(row) + "\n" for row in self.rows))

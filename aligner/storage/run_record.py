@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from aligner.config.actor import ActorConfig
@@ -69,12 +69,33 @@ ResumableConfig = ActorConfig | CriticConfig | RewardTrainingConfig
 
 
 @dataclass(frozen=True)
+class Parent:
+    """Where a branch starts."""
+
+    run: str  # the parent's id
+    folder: str  # of its actor, when the branch was made
+    step: int
+
+
+@dataclass(frozen=True)
+class Change:
+    """Settings or inputs that a launch changed. Their new values apply to the steps after `step`."""
+
+    step: int
+    before: dict[str, object]  # the earlier values, by name
+
+
+@dataclass(frozen=True)
 class RunRecord:
     run: str  # the run's id
     settings: dict[str, object]  # from `settings_of`
     inputs: dict[str, str]  # digests of the models and data, by name
     finished_step: int | None = None
     exhausted_rollouts: int | None = None  # if the run finished because its prompts ran out: how many they gave
+    parent: Parent | None = None
+    changes: list[Change] = field(default_factory=list)  # oldest first. The first release kept none
+    monitor: tuple[str, str] | None = None  # the metric and the mode that rank its steps; None for the default
+    ignored_failures: list[str] = field(default_factory=list)  # names of rules in rollouts/diagnosis.py
 
     @property
     def conditions(self) -> dict[str, object]:
@@ -83,8 +104,26 @@ class RunRecord:
 
     def differs_from(self, conditions: dict[str, object]) -> bool:
         """Only the names that both have are compared, since a release may add names."""
+        return bool(self.differences(conditions))
+
+    def differences(self, conditions: dict[str, object]) -> dict[str, object]:
+        """Those of `conditions` that have another value here."""
         own = self.conditions
-        return any(own[name] != conditions[name] for name in own.keys() & conditions.keys())
+        return {name: value for name, value in conditions.items() if own.get(name, value) != value}
+
+    def conditions_in(self, step: int) -> dict[str, object]:
+        """Those under which `step` was taken."""
+        conditions = self.conditions
+        for change in reversed(self.changes):
+            if change.step >= step:
+                conditions |= change.before
+        return conditions
+
+    def with_change(self, step: int, earlier: "RunRecord") -> "RunRecord":
+        """Note how this record differs from what `earlier` says of the steps up to `step`. Later ones are taken anew."""
+        kept = [change for change in earlier.changes if change.step < step]
+        before = self.differences(earlier.conditions_in(step))
+        return replace(self, changes=[*kept, Change(step, before)] if before else kept)
 
     def write(self, folder: Path) -> None:
         write_json(folder / "run.json", {"format_version": FORMAT_VERSION} | asdict(self))
@@ -194,7 +233,17 @@ def read_run_record(folder: Path) -> RunRecord | None:
         exhausted_rollouts = data.get("exhausted_rollouts")
         inputs = with_absent_reward_parts(data["inputs"])
         settings = _with_later_keys(data["settings"])
-        return RunRecord(data["run"], settings, inputs, data["finished_step"], exhausted_rollouts)
+        return RunRecord(
+            data["run"],
+            settings,
+            inputs,
+            data["finished_step"],
+            exhausted_rollouts,
+            parent=Parent(**data["parent"]) if data.get("parent") else None,
+            changes=[Change(**change) for change in data.get("changes", [])],
+            monitor=tuple(data["monitor"]) if data.get("monitor") else None,
+            ignored_failures=data.get("ignored_failures", []),
+        )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} cannot be read ({first_line(error)}). Restore it, or give a new folder.") from None
 

@@ -64,7 +64,7 @@ def test_each_failure_is_reported_once_in_the_log_and_the_report_with_no_false_a
         assert [failure in message for message in messages] == ([True] if failure else [])
 
 
-@pytest.mark.parametrize(("slope", "expected"), [(-0.1, []), (0.2, ["_leaving_the_teacher"])])
+@pytest.mark.parametrize(("slope", "expected"), [(-0.1, []), (0.2, ["leaving_the_teacher"])])
 def test_with_no_rewards_a_distant_and_sharp_teacher_is_no_failure_but_leaving_it_is(slope, expected):
     diagnosis = Diagnosis()
     for step in range(1, 31):
