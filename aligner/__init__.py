@@ -6,22 +6,44 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from aligner.algorithm.estimators import EstimatorInputs
     from aligner.algorithm.policy_losses import LossInputs
-    from aligner.errors import RequestRefused, ServerError, ServerUnavailable
+    from aligner.api import evaluate, open_run, sweep, train
+    from aligner.errors import AlignerError, Paused, RequestRefused, ServerError, ServerUnavailable, UserError
+    from aligner.report.results import Run
     from aligner.serving.client import RewardClient
 
-__all__ = ["EstimatorInputs", "LossInputs", "RequestRefused", "RewardClient", "ServerError", "ServerUnavailable"]
-_MODULES = {
-    "EstimatorInputs": "aligner.algorithm.estimators",
-    "LossInputs": "aligner.algorithm.policy_losses",
-    "RequestRefused": "aligner.errors",
-    "RewardClient": "aligner.serving.client",
-    "ServerError": "aligner.errors",
-    "ServerUnavailable": "aligner.errors",
+__all__ = [
+    "AlignerError",
+    "EstimatorInputs",
+    "LossInputs",
+    "Paused",
+    "RequestRefused",
+    "RewardClient",
+    "Run",
+    "ServerError",
+    "ServerUnavailable",
+    "UserError",
+    "evaluate",
+    "open_run",
+    "sweep",
+    "train",
+]
+_NAMES_BY_MODULE = {
+    "aligner.algorithm.estimators": ["EstimatorInputs"],
+    "aligner.algorithm.policy_losses": ["LossInputs"],
+    "aligner.api": ["evaluate", "open_run", "sweep", "train"],
+    "aligner.errors": ["AlignerError", "Paused", "RequestRefused", "ServerError", "ServerUnavailable", "UserError"],
+    "aligner.report.results": ["Run"],
+    "aligner.serving.client": ["RewardClient"],
 }
 
 
-def __getattr__(name: str) -> type:
+def __getattr__(name: str) -> object:
     # Loaded on first use, so that the command line starts quickly.
-    if name not in _MODULES:
-        raise AttributeError(f"module 'aligner' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'aligner' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,11 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from aligner.errors import AlignerError, Paused, printable
+from aligner.errors import AlignerError, Paused, UserError, printable
 from aligner.launch.roles import ROLES, RUN_ROLES
 from aligner.launch.terminal import discard_output, print_error, safe_stream
+
+if TYPE_CHECKING:
+    from aligner.config.sweep import Sweep
 
 Config = TypeVar("Config")
 _DEFAULT_SAMPLES = 3
@@ -56,8 +59,12 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     run = add_hydra_command("run", "start the actor and the servers that it needs on this machine")
-    run.add_argument("--role", choices=list(RUN_ROLES), help="start only this role, as a job script does")
-    run.set_defaults(action=_run)
+    evaluate = add_hydra_command("eval", "measure a model on the validation prompts, with the overrides of `run`")
+    for command in (run, evaluate):
+        ways = command.add_mutually_exclusive_group()
+        ways.add_argument("--role", choices=list(RUN_ROLES), help="start only this role, as a job script does")
+        ways.add_argument("--multirun", "-m", action="store_true", help="sweep over the values of KEY=A,B")
+        command.set_defaults(action=_run)
 
     check = add_hydra_command(
         "check", "find a run's problems, and estimate its memory and disk, with no weights loaded"
@@ -65,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--cluster", action="store_true", help="the roles will have GPU nodes of their own, not this machine"
     )
+    check.add_argument("--multirun", "-m", action="store_true", help="check every run of a sweep")
     check.set_defaults(action=_check)
 
     for role in ROLES.values():
@@ -169,9 +177,27 @@ def _print_help(arguments: argparse.Namespace, config_class: type) -> None:
         print(f"# For the keys under each role, see --help of {', '.join(commands[:-1])} and {commands[-1]}.")
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    from aligner.config.run import RunConfig
+def _sweep_from(arguments: argparse.Namespace) -> "Sweep | None":
+    """None without --multirun, and if `_config_from` has a flag to refuse or the help to print."""
+    if not arguments.multirun or arguments.help or arguments.unknown_flags:
+        return None
+    if arguments.cfg:
+        raise UserError("--cfg prints the config of one run. Leave out -m, and give each key one value.")
+    from aligner.config.sweep import load_sweep
 
+    return load_sweep(arguments.overrides, arguments.config_name, arguments.config_path)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from aligner.config.run import EVALUATION_OVERRIDE, RunConfig
+
+    if arguments.command == "eval":
+        arguments.overrides.append(EVALUATION_OVERRIDE)
+    if sweep := _sweep_from(arguments):
+        from aligner.launch.sweep import raise_failures, run_sweep
+
+        raise_failures(run_sweep(sweep), sweep)
+        return
     config = _config_from(arguments, RunConfig)
     if config and arguments.role:
         from aligner.launch.job import run_one_role
@@ -186,7 +212,12 @@ def _run(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     from aligner.config.run import RunConfig
 
-    if config := _config_from(arguments, RunConfig):
+    if sweep := _sweep_from(arguments):
+        _prepare_for_torch()
+        from aligner.launch.dry_run import dry_run_sweep
+
+        dry_run_sweep(sweep, arguments.cluster)
+    elif config := _config_from(arguments, RunConfig):
         _prepare_for_torch()
         from aligner.launch.dry_run import dry_run
 

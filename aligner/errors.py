@@ -27,6 +27,10 @@ class Paused(AlignerError):
     exit_code = 75
 
 
+class Interrupted(Paused):
+    """Ctrl-C paused the run."""
+
+
 class NonFinite(AlignerError):
     """A loss, gradient or logit is NaN or infinite. It has not changed any weight."""
 

@@ -1,6 +1,7 @@
 """The training loop: take a step, record it, and save if a checkpoint is due. If the run must stop, save first."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class TrainingLoop:
     checkpointer: ActorCheckpointer
     profiler: StepProfiler
     pause: PauseRequest
+    early_stop: Callable[[], int | None]  # gives the step at which validation has ended the run, if it has
 
     def run(self, steps_done: int) -> tuple[int, Path]:
         """Returns the last step, and the final policy's folder. A signal or the time limit raises Paused."""
@@ -42,10 +44,11 @@ class TrainingLoop:
                 raise
 
     def _train(self, steps_done: int) -> int:
-        """Returns the last step. It comes closer whenever dynamic sampling drops rollouts."""
-        last_step = self.step.collector.last_step(steps_done)
+        """Returns the last step."""
         try:
-            self._validate_and_save(steps_done, last_step)  # a pause or a kill may have come before either
+            self.recorder.add_missing_validation(steps_done, self._last_step(steps_done))  # as after a pause
+            last_step = self._last_step(steps_done)
+            self._save_if_due(steps_done, last_step)
             while steps_done < last_step:
                 self.pause.check()
                 try:
@@ -54,10 +57,11 @@ class TrainingLoop:
                         steps_done += 1
                 except PromptsRanOut:
                     log.info("The last prompts were all dropped, so the run ends here.", extra={"about": "run"})
-                    self._validate_and_save(steps_done, last_step=steps_done)
+                    self.recorder.add_missing_validation(steps_done, last_step=steps_done)
+                    self._save_if_due(steps_done, last_step=steps_done)
                     break
-                last_step = self.step.collector.last_step(steps_done)
-                self.recorder.record(metrics, last_step)
+                self.recorder.record(metrics, self._last_step(steps_done))
+                last_step = self._last_step(steps_done)
                 self._save_if_due(steps_done, last_step)
                 self.pause.request_if_out_of_time()
         except Paused as reason:
@@ -72,9 +76,10 @@ class TrainingLoop:
             raise
         return steps_done
 
-    def _validate_and_save(self, step: int, last_step: int) -> None:
-        self.recorder.add_missing_validation(step, last_step)
-        self._save_if_due(step, last_step)
+    def _last_step(self, steps_done: int) -> int:
+        """It comes closer whenever dynamic sampling drops rollouts, and with early stopping."""
+        last_step = self.step.collector.last_step(steps_done)
+        return min(last_step, self.early_stop() or last_step)
 
     def _save_if_due(self, step: int, last_step: int) -> None:
         # A step's metrics must be on disk before its checkpoint, so this time is reported with the next step.

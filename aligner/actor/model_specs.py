@@ -20,6 +20,11 @@ def reference_spec(config: ActorConfig, files: ModelFiles) -> ModelSpec:
     )
 
 
+def frozen_policy_spec(config: ActorConfig, files: ModelFiles) -> ModelSpec:
+    """For an evaluation, which must sample as the policy did in a run's validation."""
+    return replace(reference_spec(config, files), rounds_as_in_training=True)
+
+
 def policy_spec(config: ActorConfig, files: ModelFiles) -> ModelSpec:
     model = config.model
     training = TrainingSpec(

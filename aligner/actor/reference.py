@@ -33,7 +33,7 @@ def load_reference(
 ) -> ReferenceModel | None:
     """`files` are the reference's. They are the policy's own, unless the config names another model."""
     settings = config.model.ppo.reference
-    if not settings.enabled:
+    if not config.has_reference:
         return None
     if settings.restore_from_path is None and config.model.peft.lora:
         return ReferenceModel(policy.score_without_adapters)  # so no second model is loaded

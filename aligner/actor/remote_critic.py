@@ -20,7 +20,7 @@ from aligner.files import NO_SPACE_REMEDY, DiskFull, is_out_of_space
 from aligner.pause import PauseRequest
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
-from aligner.serving.critic_commands import CriticAction, CriticCommand, CriticUpdate
+from aligner.serving.critic_commands import CriticAction, CriticCommand, CriticUpdate, training_inputs, value_positions
 from aligner.serving.protocol import (
     HEARTBEAT_SECONDS,
     ActorProgress,
@@ -142,6 +142,8 @@ class RemoteCritic:
                 batch = self._dumps.read(step)
             except DamagedDump as problem:
                 cause = f"The newest checkpoint of {self._server.connection} is of step {critic_step}, and {problem}"
+                if (parent := self._run.record.parent) and step <= parent.step:
+                    cause += " A branch's critic needs the actor's exp_manager.resume_from_checkpoint and its step."
                 raise CriticCannotCatchUp(step, cause) from None
             self._send_update(step, batch)
 
@@ -150,22 +152,11 @@ class RemoteCritic:
         inputs["prompt_lengths"] = np.array([[rollout.prompt_length] for rollout in rollouts], np.int64)
         options = ScoringOptions(exclusive=True, outputs="values", turn=self._progress(step - 1))
         values = self._server.score(inputs, options)["values"]
-        return [row[_value_positions(rollout)] for row, rollout in zip(values, rollouts, strict=True)]
+        return [row[value_positions(rollout)] for row, rollout in zip(values, rollouts, strict=True)]
 
     def _send_update(self, step: int, batch: StepBatch) -> Metrics:
-        tokens = token_inputs([rollout.tokens for rollout in batch.rollouts])["tokens"]
-        shape = (len(batch.rollouts), tokens.shape[1] - 1)
-        returns = np.zeros(shape, np.float32)
-        old_values = np.zeros(shape, np.float32)
-        mask = np.zeros(shape, np.float32)
-        for i, rollout in enumerate(batch.rollouts):
-            positions = _value_positions(rollout)
-            returns[i, positions] = rollout.returns
-            old_values[i, positions] = rollout.values
-            mask[i, positions] = rollout.sampled
         update = _json_input(CriticUpdate(self._progress(step - 1), batch.plan))
-        inputs = {"tokens": tokens, "returns": returns, "prev_values": old_values, "mask": mask, "update": update}
-        reply = self._infer(self._model_names.train, inputs)
+        reply = self._infer(self._model_names.train, training_inputs(batch.rollouts) | {"update": update})
         return {
             "critic/loss": float(reply["loss_mean"][0]),
             "critic/grad_norm": float(reply["grad_norm"][0]),
@@ -225,11 +216,6 @@ class NoCritic:
 
 
 Critic = RemoteCritic | NoCritic
-
-
-def _value_positions(rollout: Rollout) -> slice:
-    """From the prompt's last token to the token before the response's last."""
-    return slice(rollout.prompt_length - 1, len(rollout.tokens) - 1)
 
 
 def _json_input(message: CriticUpdate | CriticCommand) -> np.ndarray:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from aligner.background import completed
+from aligner.config.actor import SamplingConfig
 from aligner.data.prompts import Prompt
 from aligner.environments.arena import EpisodeArena
 from aligner.environments.episode import EpisodeStart
@@ -27,6 +28,16 @@ class RolloutRequest:
     seed: tuple[int, int]  # a rollout's randomness depends only on this and its id
     policy_version: int
     max_rows: int | None
+    sampling: SamplingConfig | None = None  # in place of the run's
+    # Validation sets are numbered one after the other. Their randomness counts from their own start.
+    first_id: int = 0
+    first_group: int = 0
+
+    def seed_of(self, rollout_id: int) -> tuple[int, ...]:
+        return (*self.seed, rollout_id - self.first_id)
+
+    def group_of(self, rollout_id: int) -> int:
+        return self.first_group + (rollout_id - self.first_id) // self.group_size
 
 
 @dataclass(frozen=True)
@@ -67,21 +78,23 @@ class RolloutGenerator:
         def deliver(completions: Mapping[int, Completion]) -> None:
             keep([self._rollout(request, ids[index], completions[index]) for index in sorted(completions)])
 
-        requests = [
-            GenerationRequest(request.prompts[i].tokens, (*request.seed, i), i // request.group_size) for i in ids
-        ]
-        return self.engine.submit(GenerationJob(requests, request.policy_version, request.max_rows, deliver))
+        requests = [GenerationRequest(request.prompts[i].tokens, request.seed_of(i), request.group_of(i)) for i in ids]
+        return self.engine.submit(
+            GenerationJob(requests, request.policy_version, request.max_rows, deliver, request.sampling)
+        )
 
     def _play(self, request: RolloutRequest, ids: Sequence[int], keep: _Keep) -> Future[Metrics]:
         assert self.arena is not None
-        starts = [EpisodeStart(i, i // request.group_size, request.prompts[i], (*request.seed, i)) for i in ids]
-        episodes = [self.arena.episode(start, request.seed) for start in starts]
+        starts = [EpisodeStart(i, request.group_of(i), request.prompts[i], request.seed_of(i)) for i in ids]
+        episodes = [self.arena.episode(start, request.seed, request.first_group) for start in starts]
 
         def deliver(indices: Sequence[int]) -> None:
             keep([episodes[index].rollout(request.policy_version) for index in sorted(indices)])
 
         max_episodes = self.arena.max_episodes or len(episodes)
-        return self.engine.play(EpisodeJob(episodes, request.policy_version, request.max_rows, max_episodes, deliver))
+        return self.engine.play(
+            EpisodeJob(episodes, request.policy_version, request.max_rows, max_episodes, deliver, request.sampling)
+        )
 
     def _rollout(self, request: RolloutRequest, rollout_id: int, completion: Completion) -> Rollout:
         prompt = request.prompts[rollout_id]
@@ -96,7 +109,7 @@ class RolloutGenerator:
             finished=completion.finished,
             policy_version=request.policy_version,
             logprobs=completion.logprobs,
-            group=rollout_id // request.group_size,
+            group=request.group_of(rollout_id),
             source=prompt.record.dataset,
             row=prompt.record.index,
             finish_reason=completion.finish_reason,

@@ -10,8 +10,8 @@ from aligner.actor.rollout_scorer import RolloutScorer, Scoring
 from aligner.background import completed
 from aligner.config.actor import ActorModelConfig
 from aligner.data.order import PromptOrder
-from aligner.data.prompt_dataset import PromptDataset
 from aligner.data.prompts import Prompt
+from aligner.data.training_prompts import PromptData
 from aligner.rollouts.buffer import RolloutBuffer
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
@@ -44,15 +44,15 @@ class RolloutPipeline:
         self,
         buffer: RolloutBuffer,
         model: ActorModelConfig,
-        prompts: PromptDataset,
+        data: PromptData,
         sources: RolloutSources,
         store: RolloutStore,
     ) -> None:
         self.scorer = sources.scorer
         self._buffer = buffer
         self._model = model
-        self._prompts = prompts
-        self._order = PromptOrder(len(prompts), model.ppo.num_rollouts_per_prompt, model.seed)
+        self._prompts = data.train
+        self._order = PromptOrder(len(data.train), model.ppo.num_rollouts_per_prompt, model.seed, data.mixture)
         self._sources = sources
         self._store = store
         self._under_way = _UnderWay()

@@ -17,6 +17,7 @@ from aligner.config.actor import ActorConfig
 from aligner.config.value_types import seconds_of
 from aligner.files import DiskFull, atomic_write
 from aligner.rollouts.buffer import RolloutBuffer
+from aligner.storage.branch_rules import RESAMPLING_KEYS
 from aligner.storage.checkpoints import RESUMABLE_CHECKPOINTS_KEPT, Checkpoint, CheckpointStore
 from aligner.storage.dumps import read_rollouts, write_rollouts
 from aligner.storage.full_disk import check_space
@@ -24,7 +25,7 @@ from aligner.storage.metrics_reader import best_steps
 from aligner.storage.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
-_BUFFER_FILE = "buffer.parquet"
+BUFFER_FILE = "buffer.parquet"
 
 
 @dataclass
@@ -47,11 +48,24 @@ class ActorState:
             self.estimator.kl_scale = 1.0
             return
         self.backend.load(checkpoint.weights, checkpoint.resume)
-        waiting, metadata = read_rollouts(checkpoint.resume / _BUFFER_FILE)
+        waiting, metadata = read_rollouts(checkpoint.resume / BUFFER_FILE)
         self.buffer.restore(waiting, metadata.get("schedule", checkpoint.state["buffer"]))
         self.conditions = metadata.get("conditions", {})
         self.policy.counters = PolicyCounters(**checkpoint.state["policy"])
         self.estimator.kl_scale = checkpoint.state.get("kl_scale", 1.0)
+
+    def counters(self) -> dict[str, object]:
+        """For a checkpoint's manifest."""
+        buffer = {"generated": self.buffer.generated, "refills": self.buffer.refills}
+        return {"buffer": buffer, "policy": asdict(self.policy.counters), "kl_scale": self.estimator.kl_scale}
+
+    def save_for_resume(self, checkpoint: Checkpoint, conditions: dict[str, object]) -> None:
+        """The weights that sample the next steps are in no checkpoint, so their rollouts must be."""
+        self.backend.save_optimizer(checkpoint.resume)
+        ahead = {"schedule": self.buffer.schedule(), "conditions": conditions}
+        rollouts = [self.buffer.rollouts[i] for i in sorted(self.buffer.rollouts)]
+        has_all = not self.buffer.plans and len(rollouts) == len(self.buffer.surplus)
+        write_rollouts(checkpoint.resume / BUFFER_FILE, rollouts, {} if has_all else ahead)
 
 
 class ActorCheckpointer:
@@ -72,6 +86,8 @@ class ActorCheckpointer:
         """If a setting has changed since the checkpoint, the rollouts that it holds for later steps are made again."""
         if self._run.record.differs_from(self._state.conditions):
             self._buffer.drop_generated_ahead()
+        if any(name in RESAMPLING_KEYS for name in self._run.changed_at_start()):
+            self._buffer.rollouts.clear()
 
     def save_if_due(self, step: int, last_step: int) -> None:
         """Save a checkpoint at the configured intervals. In between, save the weights of a step that validated best."""
@@ -126,27 +142,16 @@ class ActorCheckpointer:
             self._backend.export(draft)
 
     def _write(self, step: int, resumable: bool) -> None:
-        state: dict[str, object] = {}
-        if resumable:
-            state["buffer"] = {"generated": self._buffer.generated, "refills": self._buffer.refills}
-            state["policy"] = asdict(self._state.policy.counters)
-            state["kl_scale"] = self._state.estimator.kl_scale
+        state = self._state.counters() if resumable else {}
         size = self._backend.checkpoint_bytes(resumable)
         # The actor's checkpoint appears last, so the critic always has the same step.
         with self._store.writing(step, state, size) as checkpoint, _beside(self._critic.save(step, resumable)):
             self._backend.save_weights(checkpoint.weights)
             if resumable:
-                self._backend.save_optimizer(checkpoint.resume)
-                self._write_buffer(checkpoint.resume / _BUFFER_FILE)
+                self._collector.wait_for_generations()
+                self._state.save_for_resume(checkpoint, self._run.record.conditions)
         if resumable:
             self._saved_at = time.monotonic()
-
-    def _write_buffer(self, path: Path) -> None:
-        """The weights that sample the next steps are in no checkpoint, so their rollouts must be."""
-        self._collector.wait_for_generations()
-        ahead = {"schedule": self._buffer.schedule(), "conditions": self._run.record.conditions}
-        rollouts = [self._buffer.rollouts[i] for i in sorted(self._buffer.rollouts)]
-        write_rollouts(path, rollouts, ahead if self._buffer.plans else {})
 
     def _prune(self, step: int) -> None:
         resumable_steps = self._store.resumable_steps()[-RESUMABLE_CHECKPOINTS_KEPT:]
@@ -165,7 +170,7 @@ class ActorCheckpointer:
     def _best_steps(self, current_step: int) -> list[int]:
         """The `save_top_k` steps with the best validation, among the saved steps and the current one."""
         available = {*self._store.steps(), current_step}
-        ranked = [step for step in best_steps(self._run.metrics.rows) if step in available]
+        ranked = [step for step in best_steps(self._run.metrics.rows, self._run.record.monitor) if step in available]
         top_k = self._config.exp_manager.checkpoint_callback_params.save_top_k
         return ranked if top_k < 0 else ranked[:top_k]
 

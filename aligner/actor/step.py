@@ -25,6 +25,7 @@ class PPOStep:
     dumps: StepDumps
     pause: PauseRequest
     timer: PhaseTimer
+    sources: Sequence[str]  # the names of the training data, which get metrics of their own
     is_updating: bool = False  # if so, the actor's state belongs to no step, and cannot be saved
 
     def run(self, step: int) -> Metrics:
@@ -38,7 +39,7 @@ class PPOStep:
         metrics |= self.estimator.finish(batch.rollouts)
         metrics |= self.collector.finish(step)  # the batch leaves the buffer only now
         self.is_updating = False
-        return {"step": step} | describe_batch(batch.rollouts) | metrics
+        return {"step": step} | describe_batch(batch.rollouts, self.sources) | metrics
 
     def _prepare_batch(self, step: int, rollouts: Sequence[Rollout]) -> StepBatch:
         values = self.critic.request_values(step, rollouts)  # this and the next run while the batch is scored

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aligner.algorithm.schedule import RunPlan
+from aligner.rollouts.buffer import RolloutBuffer
 from aligner.rollouts.rollout import Rollout
 from aligner.storage.dumps import read_rollouts
 from aligner.storage.rollout_store import RolloutStore
@@ -23,12 +24,13 @@ class StepDumps:
     store: RolloutStore
     plan: RunPlan
     metadata: dict[str, object]
+    buffer: RolloutBuffer  # its schedule lets a branch start from any step
 
     def path(self, step: int) -> Path:
         return self.store.dumps.path(step)
 
     def write(self, step: int, rollouts: Sequence[Rollout]) -> StepBatch:
-        self.store.write_dump(step, rollouts, self.metadata)
+        self.store.write_dump(step, rollouts, self.metadata | {"schedule": self.buffer.schedule()})
         return StepBatch(rollouts, self.plan)
 
     def read(self, step: int) -> StepBatch:

@@ -105,6 +105,9 @@ class CollectiveBackend:
     def checkpoint_bytes(self, with_optimizer: bool) -> int:
         return self.local.checkpoint_bytes(with_optimizer)
 
+    def close(self) -> None:
+        self._ranks.drop_on_every_rank(self._handle)
+
     def _score(self, method: str, rows: Sequence[Row]) -> list[np.ndarray]:
         if not rows:
             return []

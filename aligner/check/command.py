@@ -35,7 +35,7 @@ def check(config: RunConfig, roles: dict[str, RoleConfig], placed: dict[str, Rol
     if prompts and inspection.environment is not None:
         with collect_problems(problems, "actor: "):
             _print_lines(describe_episode(config.actor, inspection.files["actor"], prompts, inspection.environment))
-    if inspection.workload:
+    if inspection.workload and not config.actor.trainer.ppo.validate_only:  # the estimates are those of training
         with suppress(UserError):  # whatever prevents an estimate is already among the problems
             layouts = describe_layouts(roles, inspection.workload)
             memory = describe_memory(placed, inspection.files, inspection.workload, cluster)

@@ -23,6 +23,8 @@ def check_disk_space(
     actor: ActorConfig, roles: Mapping[str, RoleConfig], files: Mapping[str, ModelFiles], workload: Workload
 ) -> None:
     """The dumps are left out: their estimate is only an upper bound, which is no reason to refuse a run."""
+    if actor.trainer.ppo.validate_only:
+        return
     # The roles may write to the same file system or to different ones, so both are keyed by its device number.
     needed: Counter[int] = Counter()
     folders: dict[int, Path] = {}

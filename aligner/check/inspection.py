@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aligner.check.algorithm_checks import check_overlong_buffer, check_own_functions
+from aligner.check.branch_checks import check_branch
 from aligner.check.compatibility import (
     check_critic_model,
     check_critic_request_size,
@@ -18,12 +19,14 @@ from aligner.check.function_checks import check_reward_function
 from aligner.check.generator_checks import check_generator_suits_policy, check_policy_suits_vllm
 from aligner.check.reference_model import open_reference
 from aligner.check.role_model import open_role_models
+from aligner.check.validation_checks import check_validation
 from aligner.check.workload import Workload
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.generator import GeneratorConfig
 from aligner.config.reward import RewardConfig
-from aligner.config.run import RoleConfig
+from aligner.config.run import RoleConfig, log_dir
+from aligner.data.run_start import RunStart
 from aligner.data.training_prompts import PromptData, read_prompts
 from aligner.environments.host_messages import HostDescription
 from aligner.environments.worker_slot import describe_environment
@@ -31,6 +34,7 @@ from aligner.errors import collect_problems, raise_problems
 from aligner.models.model_files import ModelFiles
 from aligner.models.template_choice import install_chat_template
 from aligner.serving.served_model import describe_model
+from aligner.storage.branch_point import pending_branch
 from aligner.storage.replay import ReplayData, read_replay
 from aligner.storage.run_start import read_run_start
 
@@ -67,8 +71,15 @@ def inspect_roles(roles: Mapping[str, RoleConfig], named: bool = False, reach_se
             and (reach_servers or not actor.environment.url)
         ):
             inspection.environment = describe_environment(actor, inspection.files["actor"].context_length)
-        inspection.data = _read_data(actor, inspection.files["actor"], inspection.environment)
+        branch_point = pending_branch(actor.exp_manager)
+        start = read_run_start(branch_point.folder if branch_point else log_dir(actor))
+        inspection.data = _read_data(actor, inspection.files["actor"], inspection.environment, start)
         inspection.workload = Workload.of(actor, inspection.data)
+        if branch_point:
+            check_branch(branch_point, actor, inspection.data.digests())
+    if isinstance(inspection.data, PromptData):
+        with collect_problems(inspection.problems, prefix):
+            check_validation(actor, inspection.data)
     with collect_problems(inspection.problems, prefix):
         check_own_functions(actor)
     with collect_problems(inspection.problems, prefix):
@@ -96,12 +107,14 @@ def checked_models(role: str, config: RoleConfig) -> dict[str, ModelFiles]:
     return inspection.files
 
 
-def _read_data(actor: ActorConfig, policy: ModelFiles, environment: HostDescription | None) -> PromptData | ReplayData:
+def _read_data(
+    actor: ActorConfig, policy: ModelFiles, environment: HostDescription | None, start: RunStart
+) -> PromptData | ReplayData:
     if actor.trainer.ppo.replay_from:
         install_chat_template(policy, actor.model.data)  # for the saved model
         return read_replay(actor, policy, Path(actor.trainer.ppo.replay_from))
     tools = environment.get("tools") if environment else None
-    data = read_prompts(actor, policy, read_run_start(Path(actor.exp_manager.explicit_log_dir)), tools)
+    data = read_prompts(actor, policy, start, tools)
     if tools:
         check_template_suits_tools(actor, policy, data.train[0], tools)
     return data

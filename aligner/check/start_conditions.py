@@ -17,8 +17,8 @@ from aligner.generation.vllm.installation import check_program_version
 from aligner.models.model_files import ModelFiles
 from aligner.serving.access import TOKEN_VARIABLE, access_token
 from aligner.serving.ports import check_access
-from aligner.storage.checkpoints import CheckpointStore
 from aligner.storage.run_record import open_run
+from aligner.storage.run_start import has_results
 from aligner.workers.function_sum import FunctionSum
 
 
@@ -33,7 +33,7 @@ def check_role_can_start(
         _check_generator(config, cluster, files)
     elif not isinstance(config, RewardConfig):
         # This raises if the folder holds a run that these settings cannot resume.
-        open_run(log_dir, config, started=bool(CheckpointStore(log_dir).steps()))
+        open_run(log_dir, config, started=has_results(log_dir))
     elif config.has_function:
         _check_loaded_functions(config, prompts)
 

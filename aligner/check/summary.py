@@ -24,6 +24,7 @@ from aligner.config.critic import CriticConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import MODEL_PART, RewardConfig
 from aligner.config.run import RoleConfig
+from aligner.data.order import prompts_per_epoch
 from aligner.data.training_prompts import PromptData
 from aligner.errors import counted
 from aligner.models.model_files import ModelFiles
@@ -59,7 +60,18 @@ def describe_prompts(data: PromptData, files: Mapping[str, ModelFiles]) -> list[
     if "reward" in files:
         tokens, _ = reward_model_input(files["reward"], policy, prompt, _PLACEHOLDER)
         lines.append(_describe_input("reward model", files["reward"], tokens.tolist()))
-    return [*lines, ""]
+    return [*_describe_sources(data), *lines, ""]
+
+
+def _describe_sources(data: PromptData) -> list[str]:
+    lines = []
+    for part, count in zip(data.mixture, prompts_per_epoch(data.mixture) if data.mixture else [], strict=True):
+        name = data.train.record(part.indices[0]).dataset
+        size = len(part.indices)
+        lines.append(f"{name} gives {count / len(data.train):.0%} of the prompts: {count} an epoch, from its {size}.")
+    return lines + [
+        f"Validation on {name} has {len(own)} prompts." for name, own in data.validation_sets.items() if name
+    ]
 
 
 def _describe_input(name: str, files: ModelFiles, tokens: list[int]) -> str:
@@ -68,7 +80,11 @@ def _describe_input(name: str, files: ModelFiles, tokens: list[int]) -> str:
 
 def describe_layouts(roles: Mapping[str, RoleConfig], workload: Workload) -> list[str]:
     layouts = [f"  {role}: {layout_of(config)}" for role, config in roles.items()]
-    return [f"{workload.steps} steps of {workload.rollouts_per_step} rollouts.", *layouts, *_describe_reward(roles)]
+    return [
+        f"{counted(workload.steps, 'step')} of {workload.rollouts_per_step} rollouts.",
+        *layouts,
+        *_describe_reward(roles),
+    ]
 
 
 def _describe_reward(roles: Mapping[str, RoleConfig]) -> list[str]:

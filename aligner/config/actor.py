@@ -12,6 +12,7 @@ from aligner.config.generator import WeightTransferName
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
     AdapterConfig,
+    BranchingExpManagerConfig,
     DataConfig,
     OptimConfig,
     PretrainedConfig,
@@ -19,10 +20,12 @@ from aligner.config.sections import (
     TrainingExpManagerConfig,
     TrainingHardwareConfig,
 )
+from aligner.config.validation import EarlyStoppingConfig, MonitorConfig, ValidationConfig
 from aligner.config.value_checks import KeyConflict
 from aligner.config.value_types import (
     Count,
     Duration,
+    FailureName,
     Fraction,
     Host,
     ModelName,
@@ -162,7 +165,8 @@ class RolloutConfig(PolicyLossConfig):
     num_rollouts_per_prompt: Fixed[Count]
     rollout_micro_batch_size: Count | None
     forward_micro_batch_size: Count | None
-    num_val_samples: Count
+    num_val_samples: Count | None
+    validation: Tunable[ValidationConfig]
     val_rollout_micro_batch_size: Count | None
     offload_adam_states: bool
     generation_tensor_parallel_size: Count
@@ -243,7 +247,7 @@ class ActorModelConfig(TrainedModelConfig):
 
 
 @dataclass(frozen=True)
-class CheckpointRetentionConfig:
+class CheckpointRetentionConfig(MonitorConfig):
     """`exp_manager.checkpoint_callback_params`."""
 
     save_top_k: Annotated[int, Field(ge=-1, description="a whole number of 0 or more, or -1 for all")]
@@ -251,11 +255,13 @@ class CheckpointRetentionConfig:
 
 
 @dataclass(frozen=True)
-class ActorExpManagerConfig(TrainingExpManagerConfig):
+class ActorExpManagerConfig(TrainingExpManagerConfig, BranchingExpManagerConfig):
     """The actor's `exp_manager`."""
 
     checkpoint_callback_params: CheckpointRetentionConfig
+    early_stopping_callback_params: EarlyStoppingConfig
     keep_dumps: Natural | None
+    ignore_failures: list[FailureName]
 
 
 @dataclass(frozen=True)
@@ -279,8 +285,9 @@ class ActorConfig:
         self._check_kl()
         self._check_reward_is_not_missed()
         self._check_shaping_of_turns()
+        self._check_validation()
         ppo = self.trainer.ppo
-        if not ppo.needs_critic and self.remote_critic_rm.combine_rm_and_critic_server:
+        if not ppo.uses_values and self.remote_critic_rm.combine_rm_and_critic_server:
             raise KeyConflict(
                 f"remote_critic_rm.combine_rm_and_critic_server=true: {ppo.advantage_estimator} has no critic. "
                 "Set it to false."
@@ -289,6 +296,17 @@ class ActorConfig:
     @property
     def uses_vllm(self) -> bool:
         return self.model.ppo.generation.engine == "vllm" and not self.trainer.ppo.replay_from
+
+    @property
+    def validates(self) -> bool:
+        ppo = self.trainer.ppo
+        return ppo.validate_only or bool(ppo.val_check_interval and not ppo.replay_from)
+
+    @property
+    def has_reference(self) -> bool:
+        """An evaluation would compare the model with itself, unless another is named."""
+        reference = self.model.ppo.reference
+        return reference.enabled and not (self.trainer.ppo.validate_only and reference.restore_from_path is None)
 
     @property
     def has_rewards(self) -> bool:
@@ -300,6 +318,31 @@ class ActorConfig:
         if not self.environment.is_set:
             return per_turn
         return min(context_length, per_turn * (self.environment.max_turns or context_length))
+
+    def _check_validation(self) -> None:
+        ppo = self.trainer.ppo
+        names = [source.name for source in self.model.data.data_prefix.validation_sources]
+        for name in self.model.ppo.validation.set_names:
+            if name not in names:
+                raise KeyConflict(
+                    f"model.ppo.validation.sets.{name}: there is no such set. Give its data in "
+                    f"model.data.data_prefix.validation.{name}."
+                )
+        other_run = {
+            "trainer.ppo.replay_from": ppo.replay_from,
+            "exp_manager.resume_from_checkpoint": self.exp_manager.resume_from_checkpoint,
+        }
+        for key, value in other_run.items():
+            if value and ppo.validate_only:
+                raise KeyConflict(
+                    f"{key} is for training. Set it to null, and name the run or checkpoint to evaluate in "
+                    "pretrained_checkpoint.restore_from_path."
+                )
+        if self.exp_manager.early_stopping_callback_params.is_on and not self.validates:
+            raise KeyConflict(
+                "exp_manager.early_stopping_callback_params needs validation, which a replay and "
+                "trainer.ppo.val_check_interval=0 leave out. Unset one of them."
+            )
 
     def _check_groups(self) -> None:
         ppo = self.trainer.ppo

@@ -51,6 +51,7 @@ class AlgorithmConfig:
     dynamic_sampling: Tunable[bool]
     dynamic_sampling_max_batches: Tunable[Count]
     replay_from: Text | None
+    validate_only: Fixed[bool]
 
     def __post_init__(self) -> None:
         self._check_estimator_keys()
@@ -63,6 +64,10 @@ class AlgorithmConfig:
 
     @property
     def needs_critic(self) -> bool:
+        return self.uses_values and not self.validate_only
+
+    @property
+    def uses_values(self) -> bool:
         return self.advantage_estimator == "gae" or self.estimator_uses_critic
 
     @property
@@ -85,9 +90,9 @@ class AlgorithmConfig:
             raise KeyConflict(f"advantage_estimator_kwargs is for your own estimator, and {name} takes none. Unset it.")
         if name in ESTIMATORS and name != "gae" and self.estimator_uses_critic:
             raise KeyConflict(f"estimator_uses_critic is for your own estimator, and {name} has no critic. Unset it.")
-        if self.critic_warmup_steps and not self.needs_critic:
+        if self.critic_warmup_steps and not self.uses_values:
             raise KeyConflict(f"critic_warmup_steps: {name} has no critic to warm up. Set it to 0.")
-        if self.critic_gae_lambda != self.gae_lambda and not self.needs_critic:
+        if self.critic_gae_lambda != self.gae_lambda and not self.uses_values:
             raise KeyConflict(f"critic_gae_lambda={self.critic_gae_lambda}: {name} has no critic. Leave it out.")
         if self.length_adaptive_lambda is not None and name != "gae":
             raise KeyConflict(f"length_adaptive_lambda sets the lambda of gae, which {name} does not use. Unset it.")

@@ -6,9 +6,9 @@ from typing import ClassVar
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.sections import (
     AdapterConfig,
+    BranchingExpManagerConfig,
     HeadOptimConfig,
     PretrainedConfig,
-    ResumableExpManagerConfig,
     TrainedModelConfig,
     TrainingHardwareConfig,
 )
@@ -59,5 +59,5 @@ class CriticConfig:
 
     trainer: CriticTrainerConfig
     pretrained_checkpoint: PretrainedConfig
-    exp_manager: ResumableExpManagerConfig
+    exp_manager: BranchingExpManagerConfig
     model: CriticModelConfig

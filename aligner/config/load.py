@@ -5,6 +5,7 @@ and in nemo_keys.py.
 """
 
 import json
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -32,6 +34,8 @@ from aligner.errors import UserError, first_line
 from aligner.nemo.archive import is_nemo, open_archive
 
 T = TypeVar("T")
+Setting = str | tuple[str, object]  # an override as it is typed, or a key with its value
+_DATA_KEY = re.compile(r".*\bdata_prefix\.(train|validation)\b")
 
 
 def examples_dir() -> Path:
@@ -44,7 +48,9 @@ def defaults_file(kind: type[Any]) -> Path:
     return _conf_dir() / f"{kind.DEFAULTS_FILE}.yaml"
 
 
-def load_config(kind: type[T], overrides: Sequence[str] = (), name: str | None = None, folder: str | None = None) -> T:
+def load_config(
+    kind: type[T], overrides: Sequence[Setting] = (), name: str | None = None, folder: str | None = None
+) -> T:
     """Build the config class `kind`. Each of these sources overrides those before it:
 
     1. the defaults of `kind`
@@ -94,18 +100,20 @@ def _role_classes(kind: type[Any]) -> dict[str, type[Any]]:
 
 
 def _merge_sources(
-    kind: type, roles: dict[str, str], overrides: Sequence[str], name: str | None, folder: str | None
+    kind: type, roles: dict[str, str], overrides: Sequence[Setting], name: str | None, folder: str | None
 ) -> DictConfig:
     defaults_name = defaults_file(kind).stem
     config = deepcopy(_defaults(defaults_name))
     OmegaConf.set_struct(config, value=False)  # check_keys refuses unknown keys, with a better message
 
-    presets = [override for override in overrides if override.lstrip("+").startswith("preset=")]
+    overrides = [f"{item[0]}={item[1]}" if item[:1] in (("recipe",), ("preset",)) else item for item in overrides]
+    typed = [override for override in overrides if isinstance(override, str)]
+    presets = [override for override in typed if override.lstrip("+").startswith("preset=")]
     for preset in presets:
         _apply_preset(config, preset.partition("=")[2], roles)
     defaults = _to_dict(config)
 
-    recipes = [override for override in overrides if is_recipe_override(override)]
+    recipes = [override for override in typed if is_recipe_override(override)]
     if name or folder:
         from_file = _compose(name or defaults_name, folder, _conf_dir())
         emptied: list[Path] = []
@@ -123,7 +131,9 @@ def _merge_sources(
         _set_key(config, defaults, key, value, origin=recipes[-1])
 
     for override in overrides:
-        if override not in presets + recipes:
+        if isinstance(override, tuple):
+            _set_key(config, defaults, *override, origin=f"{override[0]}={override[1]!r}")
+        elif override not in presets + recipes:
             key, value = parse_override(override)
             _set_key(config, defaults, key, value, origin=override)
     return config
@@ -162,12 +172,24 @@ def _compose(name: str, folder: str | None, conf_dir: Path) -> DictConfig:
         raise UserError(f"--config-name {name}: {root} has {choices}. Name one, or give a folder with --config-path.")
     quoted_url = json.dumps(f"file://{conf_dir}", ensure_ascii=False)
     try:
-        with initialize_config_dir(str(file.parent), version_base="1.3"), warnings.catch_warnings():
+        with _own_hydra(file.parent), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*missing `_self_`")  # as in NeMo-Aligner's own files
             return compose(file.stem, [f"hydra.searchpath=[{quoted_url}]"])
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         reason = str(error).partition("Config search path")[0]
         raise UserError(f"{file}: {' '.join(reason.split())}") from None
+
+
+@contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """A script that calls `aligner.train` may be using Hydra itself."""
+    users_hydra = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(folder), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = users_hydra
 
 
 def _to_dict(config: DictConfig) -> dict[str, object]:
@@ -203,6 +225,16 @@ def _set_key(config: DictConfig, defaults: dict[str, object], key: str, value: o
         if value is None and isinstance(default, dict):
             OmegaConf.update(config, key, default, merge=False)
         else:
+            _clear_other_form_of_data(config, key, value)
             OmegaConf.update(config, key, value, merge=True)
     except (OmegaConfBaseException, TypeError, ValueError) as error:
         raise UserError(f"{origin}: the value does not fit this key ({first_line(error)}).") from None
+
+
+def _clear_other_form_of_data(config: DictConfig, key: str, value: object) -> None:
+    """Data sets by name take the place of a list of files, and the reverse. OmegaConf would try to merge the two."""
+    given = dict(flatten({key: value}))
+    for data_key in {match[0] for name in given if (match := _DATA_KEY.match(name))}:
+        holds_mapping = isinstance(OmegaConf.select(config, data_key, throw_on_resolution_failure=False), DictConfig)
+        if data_key in given or not holds_mapping:
+            OmegaConf.update(config, data_key, value=None)

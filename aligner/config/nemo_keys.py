@@ -141,7 +141,7 @@ TABLE: list[NemoKeyRule] = [
     Duplicate(["model.precision"], of=["trainer.precision"]),
     Duplicate(["model.data.seq_length"], of=["model.encoder_seq_length"]),
     # Any other value of these would change the results.
-    Unsupported(["exp_manager.resume_from_checkpoint"], advice="A run resumes from its explicit_log_dir."),
+    Unsupported(["exp_manager.resume_from_checkpoint"], advice="Only an actor and a critic can branch."),
     Unsupported(["exp_manager.checkpoint_callback_params.monitor"], accepted=("val_rewards", "val/reward")),
     Unsupported(["exp_manager.checkpoint_callback_params.mode"], accepted=("max",)),
     Unsupported(

@@ -6,9 +6,10 @@ shell removes the quotes that a user types. Such a value is read as the text tha
 
 import re
 from contextlib import suppress
+from itertools import islice
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
 from aligner.errors import UserError, first_line
@@ -40,6 +41,21 @@ def parse_override(text: str) -> tuple[str, object]:
     )
 
 
+def swept_values(text: str, limit: int) -> tuple[str, list[str]] | None:
+    """The key and at most `limit` values of an override in Hydra's sweep syntax. None if it has one value."""
+    key, equals, value = text.partition("=")
+    for form in (text, key + equals + _with_placeholders(value)):
+        with suppress(HydraException):
+            override = _parse(form)
+            if not override.is_sweep_override():
+                return None
+            if not override.is_discrete_sweep() or override.is_delete() or isinstance(override.value(), Glob):
+                raise UserError(f"{text}: a sweep takes a list of values, as in a,b, choice(a,b) or range(1,4).")
+            values = islice(override.sweep_string_iterator(), limit)
+            return override.key_or_group, [str(_without_placeholders(value)) for value in values]
+    return None
+
+
 def _parse(text: str) -> Override:
     return OverridesParser.create().parse_override(text)
 
@@ -47,7 +63,8 @@ def _parse(text: str) -> Override:
 def _key_and_value(override: Override, text: str) -> tuple[str, object]:
     if override.is_sweep_override():
         raise UserError(
-            f"{text}: sweeps are not supported. Write a list as [a,b], and put text with a comma in quotes."
+            f"{text} has several values. For a sweep, use `aligner run -m`. Otherwise write a list as [a,b], and put "
+            "text with a comma in quotes."
         )
     value = None if override.is_delete() else override.value()
     return override.key_or_group, value

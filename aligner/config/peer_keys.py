@@ -39,7 +39,14 @@ _RECIPES = "recipe=NAME sets a published algorithm's keys together"
 
 # Sections whose keys have the same names as others, but another subject. They must come first.
 _OTHER_SUBJECTS: list[PeerKeyRule] = [
-    NoEquivalent("val_kwargs.* num_generations_eval", "Validation has no sampling settings of its own."),
+    Equivalent("val_kwargs.n num_generations_eval", "Use {model.ppo.validation.samples_per_prompt}."),
+    Equivalent("val_kwargs.do_sample", "Use {model.ppo.validation.sampling_params.use_greedy}, which is its opposite."),
+    Equivalent("val_kwargs.temperature", "Use {model.ppo.validation.sampling_params.temperature}."),
+    Equivalent("val_kwargs.top_k", "Use {model.ppo.validation.sampling_params.top_k}."),
+    Equivalent("val_kwargs.top_p", "Use {model.ppo.validation.sampling_params.top_p}."),
+    Equivalent("val_only", "Use `aligner eval`, or {trainer.ppo.validate_only}."),
+    Equivalent("metric_for_best_model", "Use {exp_manager.checkpoint_callback_params.monitor}."),
+    Equivalent("greater_is_better", "Use {exp_manager.checkpoint_callback_params.mode}."),
     Equivalent("ref.model.path teacher_model_name_or_path", "Use {model.ppo.reference.restore_from_path}."),
     Equivalent("ref.log_prob_micro_batch_size*", "Use {model.ppo.forward_micro_batch_size}."),
     NoEquivalent("ref.*", "The reference model has no layout or memory settings of its own."),
@@ -300,7 +307,7 @@ _GENERATION_AND_DATA: list[PeerKeyRule] = [
         "rollout.mode load_format layered_summon multi_stage_wake_up cache_implementation use_transformers_*",
         "The generation engine sets that itself.",
     ),
-    Equivalent("train_files train_dataset dataset_name", "Use {model.data.data_prefix.train}, with local files."),
+    Equivalent("train_files train_dataset dataset_name", "Use {model.data.data_prefix.train}."),
     Equivalent("val_files eval_dataset", "Use {model.data.data_prefix.validation}."),
     Equivalent("apply_chat_template_kwargs*", "Use {model.data.chat_template_kwargs}."),
     Equivalent("chat_template_path custom_chat_template", "Use {model.data.chat_template}, with a Jinja file."),
@@ -390,7 +397,8 @@ _OUTPUTS: list[PeerKeyRule] = [
     NoEquivalent("save_total_limit max_*ckpt_to_keep", "The newest two checkpoints are always kept."),
     Equivalent(
         "resume_mode resume_from_path resume_from_checkpoint",
-        "Give the earlier run's {run_dir|exp_manager.explicit_log_dir}. A run resumes from there by default.",
+        "Give the earlier run's {run_dir|exp_manager.explicit_log_dir}. A run resumes from there by default. "
+        "To start a new run from it, use {actor:exp_manager.resume_from_checkpoint}.",
     ),
     Equivalent(
         "logger report_to",

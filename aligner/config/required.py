@@ -1,11 +1,13 @@
 """Checks that need no model: required keys are set, and the files that they name exist."""
 
+import glob
 import importlib.util
 import os
 import shutil
 from pathlib import Path
 
 from aligner.config.actor import ActorConfig
+from aligner.config.data_sources import DataSource, local_paths
 from aligner.config.generator import GeneratorConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import JUDGE, RewardConfig
@@ -23,23 +25,24 @@ VLLM_REMEDY = (
 )
 
 
-def as_paths(files: list[str] | str | None) -> list[Path]:
-    """The paths in a key that may hold one path, a list of them, or null."""
-    if isinstance(files, str):
-        files = [files]
-    return [Path(file).expanduser() for file in files or []]
-
-
 def model_source(name: str | None, key: str) -> str:
-    """`name` with ~ expanded. It must be a model's folder, a .nemo archive, or a possible name on the Hub."""
+    """`name` with ~ expanded. It must be a model's folder, a .nemo archive, or a possible name on the Hub.
+
+    A checkpoint or a finished run stands for the model in it.
+    """
     remedy = "Give a folder with config.json, a name on the Hugging Face Hub, or a .nemo archive."
     if name is None:
         raise UserError(f"{key} is not set. {remedy}")
     path = Path(os.path.expanduser(name))
     if path.exists():
-        if not (is_nemo(name) or any((path / file).is_file() for file in ("config.json", "adapter_config.json"))):
-            raise UserError(f"{key}={name}: there is no config.json in it. {remedy}")
-        return str(path)
+        if is_nemo(name):
+            return str(path)
+        for folder in (path, path / "model", path / "actor/model"):
+            if any((folder / file).is_file() for file in ("config.json", "adapter_config.json")):
+                return str(folder)
+        if checkpoints := sorted([*path.glob("checkpoints/step_*"), *path.glob("actor/checkpoints/step_*")]):
+            raise UserError(f"{key}={name}: that run has not finished. Give a checkpoint, such as {checkpoints[-1]}.")
+        raise UserError(f"{key}={name}: there is no config.json in it. {remedy}")
     if is_nemo(name):
         raise UserError(f"{key}={name}: no such file. {remedy}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -94,6 +97,12 @@ def _judge_key_problems(config: RewardConfig, prefix: str) -> list[str]:
 
 def _data_problems(config: ActorConfig | RewardTrainingConfig, prefix: str) -> list[str]:
     replay_from = config.trainer.ppo.replay_from if isinstance(config, ActorConfig) else None
+    if isinstance(config, RewardTrainingConfig):
+        sources = config.model.data.data_prefix.train_sources
+        if weighted := [source.key for source in sources if source.entry.weight is not None]:
+            return [f"model.data.data_prefix.{weighted[0]}.weight: a reward model trains on each sample. Leave it out."]
+    elif config.trainer.ppo.validate_only:
+        return _missing_evaluation_data(config, f"{prefix}model.data.data_prefix")
     if replay_from is None:
         if isinstance(config, ActorConfig) and config.environment.may_write_prompts:
             return _missing_rows(config, prefix)
@@ -103,22 +112,40 @@ def _data_problems(config: ActorConfig | RewardTrainingConfig, prefix: str) -> l
     return []
 
 
+def _missing_evaluation_data(config: ActorConfig, key: str) -> list[str]:
+    """With no validation data, an evaluation takes the prompts that a run would hold out."""
+    files = config.model.data.data_prefix
+    sources = files.validation_sources or files.train_sources
+    if not sources and not config.environment.may_write_prompts:
+        return [f"{key}.validation is not set. Give the prompts to evaluate on: {key}.validation=test.jsonl"]
+    return _missing_sources(sources, key)
+
+
 def _missing_rows(config: ActorConfig, prefix: str) -> list[str]:
     """An environment may make up its own tasks."""
     files = config.model.data.data_prefix
     key = f"{prefix}model.data.data_prefix"
-    if not files.train and config.trainer.ppo.max_steps <= 0:
+    if not files.train_sources and config.trainer.ppo.max_steps <= 0:
         return [f"With no {key}.train, nothing would end the run. Set {prefix}trainer.ppo.max_steps, or give the data."]
     return _missing_files(files, key, needs_train=False)
 
 
 def _missing_files(files: DataPrefixConfig, key: str, needs_train: bool = True) -> list[str]:
-    if needs_train and not files.train:
+    if needs_train and not files.train_sources:
         return [f"{key}.train is not set. Give the data: '{key}={{train:[a.jsonl],validation:[b.jsonl]}}'."]
+    return _missing_sources(files.train_sources + files.validation_sources, key)
+
+
+def _missing_sources(sources: list[DataSource], key: str) -> list[str]:
     problems = []
-    for split, paths in (("train", files.train), ("validation", files.validation)):
-        for path in as_paths(paths):
-            if not (path.is_file() or path.is_dir()):
-                reason = "is not a file" if path.exists() else "does not exist"
-                problems.append(f"{key}.{split}: {path} {reason}. Give a file or folder, relative to {Path.cwd()}.")
+    for source in sources:
+        for text in source.paths:
+            paths = local_paths(text)
+            if source.is_on_hub(text) or (paths and all(path.is_file() or path.is_dir() for path in paths)):
+                continue
+            reason = "is not a file" if paths else "matches no file" if glob.has_magic(text) else "does not exist"
+            problems.append(
+                f"{key}.{source.key}: {Path(text).expanduser()} {reason}. "
+                f"Give a file or folder, relative to {Path.cwd()}."
+            )
     return problems

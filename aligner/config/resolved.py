@@ -4,6 +4,7 @@ Every role's process imports this module, so it must not import Hydra or OmegaCo
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +17,9 @@ T = TypeVar("T")
 
 
 def to_yaml(config: Any) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+    """Of a config, or of several by name."""
+    data = {name: asdict(own) for name, own in config.items()} if isinstance(config, Mapping) else asdict(config)
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 
 def to_json(config: Any) -> str:

@@ -2,21 +2,23 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
-from aligner.config.dotted_keys import with_key
+from aligner.config.dotted_keys import field_hints, with_key
 from aligner.config.generator import DEFAULT_PROGRAM, LORA_RANKS, GeneratorConfig
 from aligner.config.reward import RewardConfig
 from aligner.config.reward_training import RewardTrainingConfig
+from aligner.config.server_sections import ScoringModelConfig
 from aligner.config.value_checks import KeyConflict
 from aligner.config.value_types import Natural, Text
 from aligner.errors import UserError
 
 log = logging.getLogger(__name__)
+EVALUATION_OVERRIDE = "actor.trainer.ppo.validate_only=true"  # what `aligner eval` adds to those of `aligner run`
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def log_dir(config: ProgramConfig) -> Path:
 
 def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
     """The roles that this run must start, by name. The actor and the critic agree on whether the critic is combined."""
+    if config.actor.trainer.ppo.validate_only:
+        config = _for_evaluation(config)
     if _distils_without_rewards(config) or _has_only_environment_rewards(config):
         try:
             config = with_key(config, "actor.remote_critic_rm.reward_model.enabled", False)
@@ -102,6 +106,30 @@ def with_shared_gpus_noted(roles: dict[str, RoleConfig]) -> dict[str, RoleConfig
         return roles | {"generator": with_key(generator, "shares_gpus", shares_gpus)}
     except KeyConflict as conflict:
         raise UserError(f"generator.{conflict}") from None
+
+
+def without_adapters(actor: ActorConfig) -> ActorConfig:
+    """An evaluation takes a run's overrides, and adds no new adapters to its model."""
+    return with_key(actor, "model.peft.peft_scheme", "none")
+
+
+def _for_evaluation(config: RunConfig) -> RunConfig:
+    """No critic is started. If it would have given the rewards, a reward server takes its model."""
+    critic = config.critic
+    combined = config.actor.remote_critic_rm.combine_rm_and_critic_server
+    if combined is None:
+        combined = config.actor.trainer.ppo.uses_values and critic.trainer.ppo.combine_rm_and_critic_server
+    reward = config.reward
+    if combined and config.actor.remote_critic_rm.reward_model.enabled:
+        _check_one_reward_source(config, combined=True)
+        scoring = {name: getattr(critic.model, name) for name in field_hints(ScoringModelConfig)}
+        model = replace(reward.model, **scoring)
+        trainer = replace(reward.trainer, **{name: getattr(critic.trainer, name) for name in vars(reward.trainer)})
+        reward = replace(
+            reward, rm_model_file=critic.pretrained_checkpoint.restore_from_path, model=model, trainer=trainer
+        )
+    actor = with_key(without_adapters(config.actor), "remote_critic_rm.combine_rm_and_critic_server", False)
+    return replace(config, actor=actor, reward=reward)
 
 
 def _distils_without_rewards(config: RunConfig) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from aligner.config.data_sources import DataSource, SourcesValue, read_sources
 from aligner.config.on_resume import Fixed, Tunable
 from aligner.config.value_checks import KeyConflict
 from aligner.config.value_types import Betas, Count, Duration, Natural, NonNegative, Positive, Seconds, Text
@@ -49,6 +50,21 @@ class ResumableExpManagerConfig(ExpManagerConfig):
 
     resume_if_exists: bool
     accept_changes: bool
+
+
+@dataclass(frozen=True)
+class BranchingExpManagerConfig(ResumableExpManagerConfig):
+    """The keys of `exp_manager` that the actor and the critic both have."""
+
+    resume_from_checkpoint: Text | None
+    resume_from_step: Count | None
+
+    def __post_init__(self) -> None:
+        if self.resume_from_step is not None and self.resume_from_checkpoint is None:
+            raise KeyConflict(
+                f"resume_from_step={self.resume_from_step} is a step of another run. Name that run's run_dir in "
+                "resume_from_checkpoint."
+            )
 
 
 @dataclass(frozen=True)
@@ -135,8 +151,25 @@ class AdapterConfig:
 class DataPrefixConfig:
     """`model.data.data_prefix`."""
 
-    train: list[Text] | Text | None
-    validation: list[Text] | Text | None
+    train: SourcesValue
+    validation: SourcesValue
+
+    def __post_init__(self) -> None:
+        weighted = [source for source in self.train_sources if source.entry.weight is not None]
+        for source in self.train_sources:
+            if weighted and source.entry.weight is None:
+                raise KeyConflict(f"{source.key} has no weight, and {weighted[0].key} has one. Give all one, or none.")
+        for source in self.validation_sources:
+            if source.entry.weight is not None:
+                raise KeyConflict(f"{source.key}.weight: validation uses each prompt once. Leave it out.")
+
+    @property
+    def train_sources(self) -> list[DataSource]:
+        return read_sources("train", self.train)
+
+    @property
+    def validation_sources(self) -> list[DataSource]:
+        return read_sources("validation", self.validation)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -48,6 +48,22 @@ def validate(section: type[T], data: object, path: str = "") -> T:
     except ValidationError as error:
         problems = [_format_problem(path, details["loc"], details["ctx"]["error"]) for details in error.errors()]
         raise UserError("\n".join(problems)) from None
+
+
+def validate_entry(section: type[T], data: object, key: str) -> T:
+    """`validate` for an entry of a mapping whose names the user chooses. Call it from a `__post_init__`."""
+    keys = field_hints(cast(type, section))
+    if not isinstance(data, dict):
+        raise KeyConflict(f"{key}={data!r}: expected a mapping, with any of {', '.join(keys)}.")
+    for name, value in data.items():
+        if name not in keys:
+            raise KeyConflict(f"{key}.{name}: there is no such key. {key} has {', '.join(keys)}.")
+        if dataclasses.is_dataclass(inner := next(iter(get_args(keys[name])), None)) and value is not None:
+            validate_entry(cast(type, inner), value, f"{key}.{name}")
+    try:
+        return validate(section, data, key)
+    except UserError as error:
+        raise KeyConflict(str(error)) from None
 
 
 def _format_problem(path: str, location: tuple[str | int, ...], cause: ValueError) -> str:

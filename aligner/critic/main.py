@@ -5,22 +5,21 @@ critic_train   training_endpoints.py -> controller.py -> trainer.py, which has t
 critic_save    training_endpoints.py -> controller.py -> save_restore.py
 """
 
-from dataclasses import replace
-
 from aligner.algorithm.readout import HeadReadout
 from aligner.backends.collective import CollectiveBackend
 from aligner.backends.factory import create_backend
-from aligner.backends.spec import ModelSpec, TrainingSpec
 from aligner.check.inspection import checked_models
 from aligner.config.critic import CriticConfig
 from aligner.config.layout import layout_of
 from aligner.config.run import log_dir
 from aligner.context import RoleContext
+from aligner.critic.branch import start_critic_branch
 from aligner.critic.controller import CriticController
 from aligner.critic.ownership import Ownership
 from aligner.critic.progress import CriticProgress
 from aligner.critic.save_restore import CriticCheckpointer
 from aligner.critic.shutdown import CriticShutdown
+from aligner.critic.spec import critic_spec
 from aligner.critic.trainer import CriticTrainer
 from aligner.critic.training_endpoints import TrainingEndpoints
 from aligner.distributed.ranks import Ranks
@@ -28,12 +27,13 @@ from aligner.models.model_files import ModelFiles
 from aligner.serving.access import TOKEN_VARIABLE, access_token
 from aligner.serving.description import describe_server
 from aligner.serving.scoring import CriticHooks, ScoringService
-from aligner.serving.served_model import Scorers, ServedModel, load_reward_model, scoring_spec
+from aligner.serving.served_model import Scorers, ServedModel, load_reward_model
 from aligner.serving.triton.pytriton_fixes import libpython_dir
 from aligner.serving.triton.requirements import check_triton_can_serve
 from aligner.serving.triton.server import TritonServer
 from aligner.serving.triton.statistics import StatisticsLogger
-from aligner.storage.run_record import open_run
+from aligner.storage.branch_point import pending_branch
+from aligner.storage.run_record import NO_RUN_YET, open_run
 
 _SCORING_ENDPOINT = "critic_infer"
 
@@ -45,6 +45,9 @@ def main(config: CriticConfig, context: RoleContext) -> None:
     layout = layout_of(config)
     record = open_run(log_dir(config), config)
     models = checked_models("critic", config)
+    if branch_point := pending_branch(config.exp_manager):
+        start_critic_branch(branch_point, config, models["critic"], context.ranks)
+        record = open_run(log_dir(config), config)
 
     # Load the initial weights. They identify this critic, whichever checkpoint it restores later.
     backend, scorers = _load_models(config, models, context.ranks)
@@ -53,7 +56,7 @@ def main(config: CriticConfig, context: RoleContext) -> None:
 
     # Build the parts that train and save, and the controller through which the actor drives them.
     progress = CriticProgress()
-    ownership = Ownership(run=record.run if record else None)
+    ownership = Ownership(run=record.run if record and record.run != NO_RUN_YET else None)
     checkpointer = CriticCheckpointer(backend, config, progress, run_inputs)
     assert scorers.value_model is not None
     trainer = CriticTrainer(backend, config, progress, scorers.value_model, checkpointer.discard_partial_update)
@@ -66,21 +69,6 @@ def main(config: CriticConfig, context: RoleContext) -> None:
     scoring = ScoringService(config.trainer.ppo, scorers, description, hooks)
     shutdown = CriticShutdown(ownership, scoring.lock, config.trainer.ppo.shutdown_seconds)
     _serve(config, context, scoring, controller, shutdown)
-
-
-def critic_spec(config: CriticConfig, files: ModelFiles) -> ModelSpec:
-    model = config.model
-    training = TrainingSpec(
-        optim=model.optim,
-        head_lr=model.optim.head_lr_for(has_trained_head=files.is_classifier),
-        gradient_clip=config.trainer.ppo.gradient_clip_val,
-        micro_batch_rows=model.micro_batch_size,
-        checkpoint_activations=model.activations_checkpoint_granularity is not None,
-        offload_optimizer=model.offload_adam_states,
-        lora=model.peft.lora,
-        seed=model.seed,
-    )
-    return replace(scoring_spec(config, config.trainer.ppo, files), training=training)
 
 
 def _load_models(

@@ -11,7 +11,7 @@ from aligner.critic.progress import CriticProgress
 from aligner.files import atomic_write, remove_leftovers
 from aligner.storage.checkpoints import RESUMABLE_CHECKPOINTS_KEPT, Checkpoint, CheckpointStore
 from aligner.storage.full_disk import check_space
-from aligner.storage.run_record import RunRecord, settings_of
+from aligner.storage.run_record import Parent, RunRecord, settings_of
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +25,16 @@ class CriticCheckpointer:
         self.settings = settings_of(config)
         self._progress = progress
         self._run_inputs = run_inputs
+        self._parent: Parent | None = None
         self._folder = log_dir(config)
         self._store = CheckpointStore(self._folder)
 
     def start_run(self, run: str) -> None:
-        RunRecord(run, self.settings, self._run_inputs).write(self._folder)
+        RunRecord(run, self.settings, self._run_inputs, parent=self._parent).write(self._folder)
 
     def reopen_run(self, record: RunRecord) -> None:
         """Refuse a run that started from another model. Otherwise store the current settings, and tidy the folder."""
+        self._parent = record.parent
         names = {part: f"the critic's {part}" for part in self._run_inputs}
         record.check_inputs(self._folder, self._run_inputs, names, accept_changes=False)
         if record.settings != self.settings:  # a restart writes nothing, because the disk may be full
@@ -83,9 +85,9 @@ class CriticCheckpointer:
         checkpoint_step = checkpoint.step if checkpoint else 0
         memory_is_closest = checkpoint_step <= progress.steps <= step
         if progress.needs_restore or not memory_is_closest:
-            self._load(checkpoint)
+            self.load(checkpoint)
 
-    def _load(self, checkpoint: Checkpoint | None) -> None:
+    def load(self, checkpoint: Checkpoint | None) -> None:
         """With no checkpoint, load the initial weights and start a new optimizer."""
         progress = self._progress
         progress.needs_restore = True  # it stays set if the load fails

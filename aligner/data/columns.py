@@ -29,6 +29,7 @@ from aligner.data.schema import (
     ARGUMENTS_COLUMN,
     KNOWN_COLUMNS,
     LLAMA_FACTORY_COLUMNS,
+    MEDIA_COLUMNS,
     OPENING_COLUMNS,
     REPLY_OR_LABEL,
     RESPONSE_COLUMNS,
@@ -195,12 +196,18 @@ class ColumnFinder:
         return schema
 
     def _warn_of_unused_columns(self, record: Record, content: Content) -> None:
-        """Name the filled columns that look like part of the prompt, but are left out of it."""
+        """Name the filled columns that look like part of the prompt, but are left out of it. Refuse images."""
         context_fields = _filled(record, self._schema(record).context_fields)
         filled = [name for name in context_fields if not is_missing(record.fields[name])]
         if not filled:
             return
         column = self._prompt_column(record)
+        media = [name for name in filled if normalize_name(name) in MEDIA_COLUMNS and normalize_name(name) != column]
+        if media and self.warns:
+            raise UserError(
+                f"{record.place}: this record has {_listed(media)}, and aligner trains on text only. Leave such "
+                "records out, or remove the column if the prompt makes sense without it."
+            )
         layout = (column, type(content), *filled)
         if layout in self._checked_layouts:
             return

@@ -11,7 +11,7 @@ import numpy as np
 from aligner.data.columns import ColumnFinder
 from aligner.data.conversations import Content
 from aligner.data.field_values import as_labels
-from aligner.data.folders import data_files
+from aligner.data.folders import DataFile, data_files
 from aligner.data.prompts import warn_of_skipped
 from aligner.data.readers import read_records
 from aligner.data.record import Record
@@ -50,7 +50,7 @@ class TokenizedSample:
     index: int = 0  # among the samples that were read
 
 
-def read_pairs(paths: Sequence[Path], finder: ColumnFinder, tokenizer: Tokenizer) -> Iterator[TextSample]:
+def read_pairs(paths: Sequence[DataFile], finder: ColumnFinder, tokenizer: Tokenizer) -> Iterator[TextSample]:
     """A record holds a whole pair. Or, as in NeMo-Aligner, it holds the chosen text and the next the rejected one."""
     renderer = ChatRenderer(tokenizer, for_generation=False, warns=finder.warns)
     for path in data_files(paths):
@@ -67,7 +67,7 @@ def read_pairs(paths: Sequence[Path], finder: ColumnFinder, tokenizer: Tokenizer
 
 
 def read_labelled(
-    paths: Sequence[Path], finder: ColumnFinder, tokenizer: Tokenizer, key: str, missing: float
+    paths: Sequence[DataFile], finder: ColumnFinder, tokenizer: Tokenizer, key: str, missing: float
 ) -> Iterator[TextSample]:
     """`key` names the column of labels, and `missing` is the value that marks a missing one."""
     renderer = ChatRenderer(tokenizer, for_generation=False, warns=finder.warns)

@@ -9,13 +9,14 @@ import json
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import compress, islice
+from itertools import compress, count, islice
 from pathlib import Path
 from typing import overload
 
 import numpy as np
 
-from aligner.data.folders import data_files, dataset_names
+from aligner.config.data_sources import DataSource
+from aligner.data.folders import DataFile, data_files, dataset_names, source_paths
 from aligner.data.prompts import ROWS_ONLY_HINT, Prompt, PromptEncoder, warn_of_skipped
 from aligner.data.readers import read_records
 from aligner.data.record import Record
@@ -92,6 +93,12 @@ class PromptDataset(Sequence[Prompt]):
         self.hashes = _select(self.hashes, keep)
         self._file_starts = [int(keep[:start].sum()) for start in self._file_starts]
 
+    def indices_of(self, dataset: str) -> range:
+        """Of the prompts of a named source, which lie side by side."""
+        ends = [*self._file_starts[1:], len(self)]
+        files = [i for i, (_, _, name) in enumerate(self._files) if name == dataset]
+        return range(self._file_starts[files[0]], ends[files[-1]])
+
     def longest(self) -> list[Prompt]:
         """The prompts with the highest token bounds, longest first. In a large file, another may be longer still."""
         by_bound = np.argsort(-np.array(self._token_bounds), kind="stable")
@@ -119,8 +126,25 @@ def _select(numbers: "array[int]", mask: np.ndarray) -> "array[int]":
     return array("q", np.array(numbers)[mask].tobytes())
 
 
-def load_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> PromptDataset:
-    """A prompt that leaves no room for the response is skipped, with a warning."""
+def load_sources(sources: Sequence[DataSource], encoder: PromptEncoder) -> PromptDataset:
+    prompts = PromptDataset(encoder)
+    for source in sources:
+        _add_prompts(prompts, source_paths(source), source.name)
+    return prompts
+
+
+def load_prompts(paths: Sequence[DataFile], encoder: PromptEncoder) -> PromptDataset:
+    prompts = PromptDataset(encoder)
+    _add_prompts(prompts, paths, source_name=None)
+    return prompts
+
+
+def _add_prompts(prompts: PromptDataset, paths: Sequence[DataFile], source_name: str | None) -> None:
+    """A prompt that leaves no room for the response is skipped, with a warning.
+
+    The records of a named source are numbered through all its files. Otherwise each file is a source of its own.
+    """
+    encoder = prompts.encoder
     max_tokens = encoder.max_prompt_tokens
     advice = (
         f"encoder_seq_length={encoder.context_length} leaves room for {max_tokens} beside "
@@ -129,21 +153,22 @@ def load_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> PromptDataset
     )
     if encoder.finder.prompt_is_optional:
         advice += f" {ROWS_ONLY_HINT}"
-    prompts = PromptDataset(encoder)
+    count_before = len(prompts)
     files = data_files(paths)
-    names = dataset_names(files)
-    for path in files:
+    indices = count()
+    for path, file_name in zip(files, dataset_names(files), strict=True):
+        if source_name is None:
+            indices = count()
         records = read_records(path, encoder.finder.columns, encoder.finder.trims_tables)
         skipped = []
-        for index, (record, tokens) in enumerate(_with_token_counts(records, encoder)):
+        for (record, tokens), index in zip(_with_token_counts(records, encoder), indices, strict=False):
             if tokens <= max_tokens:
-                prompts.add(record, names[path], index, token_bound=tokens)
+                prompts.add(record, source_name or file_name, index, token_bound=tokens)
             else:
                 skipped.append(f"{record.unit} {record.line} ({tokens} tokens)")
         warn_of_skipped(path, skipped, advice)
-    if not prompts:
+    if len(prompts) == count_before:
         raise UserError(f"{', '.join(map(str, paths))}: no prompt to use. Add some if it is empty; else {advice}")
-    return prompts
 
 
 def _with_token_counts(records: Iterator[Record], encoder: PromptEncoder) -> Iterator[tuple[Record, int]]:
@@ -157,7 +182,7 @@ def _with_token_counts(records: Iterator[Record], encoder: PromptEncoder) -> Ite
             counts = [len(prompt.tokens) for prompt in encoder.tokenize(chunk)]
         else:
             counts = [encoder.token_bound(record) for record in chunk]
-            maybe_too_long = [index for index, count in enumerate(counts) if count > max_tokens]
+            maybe_too_long = [index for index, bound in enumerate(counts) if bound > max_tokens]
             prompts = encoder.tokenize([chunk[index] for index in maybe_too_long])
             for index, prompt in zip(maybe_too_long, prompts, strict=True):
                 counts[index] = len(prompt.tokens)

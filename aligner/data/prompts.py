@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from aligner.data.columns import ColumnFinder
 from aligner.data.conversations import Content
+from aligner.data.folders import DataFile
 from aligner.data.record import Record
 from aligner.data.rendering import ChatRenderer
 from aligner.errors import UserError
@@ -114,7 +114,7 @@ def _text_token_bound(text: str) -> int:
     return len(text.encode()) + 2
 
 
-def warn_of_skipped(path: Path, places: list[str], advice: str) -> None:
+def warn_of_skipped(path: DataFile, places: list[str], advice: str) -> None:
     """Warn of the prompts or samples in a file that were too long, if there were any."""
     if not places:
         return

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from aligner.data.csv_reader import csv_records
-from aligner.data.folders import format_suffix
+from aligner.data.folders import DataFile, format_suffix
 from aligner.data.json_reader import json_records
 from aligner.data.parquet_reader import parquet_records
 from aligner.data.record import UNDECODABLE, Record
@@ -23,12 +23,15 @@ _SPREADSHEET_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # zip, which .xlsx a
 _MARK_UNDECODABLE = "aligner.mark_undecodable"
 
 
-def read_records(path: Path, columns: Sequence[str] = (), trim: bool = True) -> Iterator[Record]:
+def read_records(path: DataFile, columns: Sequence[str] = (), trim: bool = True) -> Iterator[Record]:
     """`columns` are the names that a record is likely to have.
 
     They tell a table's header from a title above it, and a JSON record from an object that only wraps the records.
     Without `trim`, a table keeps its Markdown layout and its row of totals.
     """
+    if not isinstance(path, Path):
+        yield from path.records()
+        return
     try:
         with _open(path) as raw:
             first_bytes = raw.read(4)

@@ -21,7 +21,7 @@ class Record:
     unit: str = "line"  # what `line` counts: lines, Parquet rows, or records in a JSON list
     # Only the records of a `PromptDataset` have these two.
     dataset: str | None = None  # from `dataset_names`
-    index: int | None = None  # among all the records of its file, from 0
+    index: int | None = None  # among all the records of its file or named source, from 0
 
     @classmethod
     def of(cls, path: Path, line: int, fields: dict[str, Any], unit: str = "line") -> "Record":

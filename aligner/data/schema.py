@@ -14,8 +14,9 @@ LLAMA_FACTORY_COLUMNS = ("conversations", "conversation", *_QUESTION_COLUMNS)
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _TOOLS_COLUMNS = ("functions", "tools")  # if both are filled, the last counts
 ARGUMENTS_COLUMN = "chat_template_kwargs"
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 # Other trainers, or the data sets' authors, put these into the prompt.
-_UNREAD_COLUMNS = ("context", "documents", "system_message", "image", "images", "video", "videos", "audio", "audios")
+_UNREAD_COLUMNS = ("context", "documents", "system_message", *MEDIA_COLUMNS)
 _CONTEXT_COLUMNS = (*SYSTEM_COLUMNS, *_TOOLS_COLUMNS, ARGUMENTS_COLUMN, *_UNREAD_COLUMNS, "input", "history")
 RESPONSE_COLUMNS = ("response", "completion", "output")
 ANSWER_COLUMNS = ("answer", "reply")  # a response too, except beside `text`, where they hold the correct answer

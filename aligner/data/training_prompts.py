@@ -4,14 +4,15 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from aligner.config.actor import ActorConfig
-from aligner.config.required import as_paths
+from aligner.config.data_sources import DataSource
 from aligner.data.columns import ColumnFinder
 from aligner.data.environment_rows import ENDLESS_ROLLOUTS, NoPromptFinder, RowFinder, empty_rows
 from aligner.data.first_rules import FirstRulesFinder, PromptUpdate, warn_of_differences
-from aligner.data.holdout import held_out_indices, warn_of_held_out
-from aligner.data.prompt_dataset import PromptDataset, load_prompts, prompts_digest
+from aligner.data.order import MixturePart, prompts_per_epoch
+from aligner.data.prompt_dataset import PromptDataset, load_sources
 from aligner.data.prompts import Prompt, PromptEncoder
 from aligner.data.run_start import RunStart
+from aligner.data.validation_sets import ValidationSets, sets_digest, validation_sets
 from aligner.digests import digest
 from aligner.errors import UserError, collect_problems, raise_problems
 from aligner.models.messages import TemplateArguments
@@ -23,12 +24,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PromptData:
-    train: PromptDataset
-    validation: list[Prompt]
+    train: PromptDataset  # an evaluation that has validation data reads no other, and has that here too
+    validation_sets: ValidationSets
     max_new_tokens: int  # in one turn
     rollouts: int  # in all the epochs
     inputs: dict[str, str] = field(default_factory=dict)
     max_episode_tokens: int | None = None  # with its prompt. None in a run with no environment
+    mixture: list[MixturePart] = field(default_factory=list)  # empty unless the sources have weights
+
+    @property
+    def validation(self) -> list[Prompt]:
+        return [prompt for prompts in self.validation_sets.values() for prompt in prompts]
 
     @property
     def max_rollout_tokens(self) -> int:
@@ -100,33 +106,46 @@ def _read_for_episodes(
 
 
 def _read(config: ActorConfig, policy: ModelFiles, start: RunStart, encoder: PromptEncoder) -> PromptData:
-    ppo = config.model.ppo
     paths = config.model.data.data_prefix
-    validates = bool(config.trainer.ppo.val_check_interval)
-    has_no_data = not paths.train and config.environment.may_write_prompts
+    train_sources = paths.train_sources
+    validation_sources = paths.validation_sources if config.validates else []
+    has_no_data = not train_sources and config.environment.may_write_prompts
+    needs_train = not (config.trainer.ppo.validate_only and validation_sources)
 
     problems: list[str] = []
-    candidates = None
     with collect_problems(problems):
-        train = empty_rows(encoder) if has_no_data else load_prompts(as_paths(paths.train), encoder)
-    if validates and paths.validation:
-        with collect_problems(problems):
-            candidates = load_prompts(as_paths(paths.validation), encoder)
+        train = empty_rows(encoder) if has_no_data else load_sources(train_sources if needs_train else [], encoder)
+    with collect_problems(problems):
+        candidates = load_sources(validation_sources, encoder)
     raise_problems(problems)
 
-    validation = [] if candidates is None else _first_prompts(candidates, ppo.num_val_samples)
-    if validates and not paths.validation and has_no_data:
-        validation = [train[0]] * ppo.num_val_samples
-    elif validates and not paths.validation:
-        validation = _split_off_validation(train, max_prompts=ppo.num_val_samples, seed=config.model.seed)
-    rollouts = config.trainer.ppo.max_epochs * len(train) * ppo.num_rollouts_per_prompt
+    sets = validation_sets(config, candidates, train, has_no_data)
+    if not needs_train:
+        train = candidates
+    rollouts = config.trainer.ppo.max_epochs * len(train) * config.model.ppo.num_rollouts_per_prompt
     if has_no_data:
         rollouts = ENDLESS_ROLLOUTS
+    mixture = _mixture(train, train_sources) if needs_train else []
     inputs = {"train": train.digest()}
-    if validation:
-        inputs["validation"] = prompts_digest(validation)
+    if mixture:
+        inputs["train"] = digest([inputs["train"], [len(part.indices) for part in mixture], prompts_per_epoch(mixture)])
+    if sets:
+        inputs["validation"] = sets_digest(sets)
     inputs |= start.new_inputs(policy.tokenizer, first_rules=isinstance(encoder.finder, FirstRulesFinder))
-    return PromptData(train, validation, encoder.max_new_tokens, rollouts, inputs)
+    return PromptData(train, sets, encoder.max_new_tokens, rollouts, inputs, mixture=mixture)
+
+
+def _mixture(train: PromptDataset, sources: list[DataSource]) -> list[MixturePart]:
+    mixture = []
+    for source in sources:
+        if source.name is not None and source.entry.weight is not None:
+            mixture.append(MixturePart(train.indices_of(source.name), source.entry.weight))
+            if not mixture[-1].indices:
+                raise UserError(
+                    f"model.data.data_prefix.{source.key}: all its prompts were held out for validation. Give "
+                    "model.data.data_prefix.validation."
+                )
+    return mixture
 
 
 def _read_for_first_rules_run(config: ActorConfig, policy: ModelFiles, start: RunStart) -> PromptData:
@@ -143,22 +162,12 @@ def _read_for_first_rules_run(config: ActorConfig, policy: ModelFiles, start: Ru
     for index in range(len(data.train)):
         if prompt := update.new_prompt(data.train.record(index)):
             data.train.replace(index, current, tokens=len(prompt.tokens))
-    validation = [update.new_prompt(prompt.record) or prompt for prompt in data.validation]
+    sets = {
+        name: [update.new_prompt(prompt.record) or prompt for prompt in prompts]
+        for name, prompts in data.validation_sets.items()
+    }
     warn_of_differences("prompts", update.changed, update.kept)
-    return replace(data, validation=validation)
-
-
-def _first_prompts(prompts: PromptDataset, count: int) -> list[Prompt]:
-    if count < len(prompts):
-        log.warning(
-            "Validation uses only the first %d of its %d prompts, and none from %s on. "
-            "Set model.ppo.num_val_samples=%d to use them all.",
-            count,
-            len(prompts),
-            prompts.record(count).place,
-            len(prompts),
-        )
-    return prompts[:count]
+    return replace(data, validation_sets=sets)
 
 
 def _make_encoder(config: ActorConfig, policy: ModelFiles, start: RunStart, rules: type[ColumnFinder]) -> PromptEncoder:
@@ -189,22 +198,6 @@ def _make_encoder(config: ActorConfig, policy: ModelFiles, start: RunStart, rule
         finder=finder,
         vocab_size=policy.vocab_size,
     )
-
-
-def _split_off_validation(train: PromptDataset, max_prompts: int, seed: int) -> list[Prompt]:
-    """Remove every record of the held-out prompts from `train`, and return each of those prompts once."""
-    indices = held_out_indices(train.hashes, max_prompts, seed)
-    warn_of_held_out(len(indices), len(train), "prompts")
-    first_index_by_hash: dict[int, int] = {}
-    for index in indices:
-        first_index_by_hash.setdefault(train.hashes[index], index)
-    validation = train.take(list(first_index_by_hash.values()))
-    if len(validation) < len(indices):
-        log.warning(
-            "The %d held-out records repeat %d prompts, and validation uses each once.", len(indices), len(validation)
-        )
-    train.remove(indices)
-    return validation
 
 
 def _warn_if_plain_text(prompt: Prompt, policy: ModelFiles) -> None:

@@ -3,6 +3,7 @@
 So every rank takes the same branches, and no code above the back ends needs to know how many ranks there are.
 """
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class RankHandle(Generic[T]):
 class _Command:
     """Call `function` with the object that `target` names. With none, call it with the World and keep the result."""
 
-    function: Callable[..., object]
+    function: Callable[..., object] | None  # None lets go of the object
     target: int | None
 
 
@@ -79,6 +80,10 @@ class Ranks:
         """Each rank calls `function` with its own instance of the object. Returns rank 0's result."""
         return cast(Result, self._run_on_every_rank(_Command(function, handle.index)))
 
+    def drop_on_every_rank(self, handle: RankHandle[T]) -> None:
+        """Free the object's memory."""
+        self._run_on_every_rank(_Command(None, handle.index))
+
     def local_object(self, handle: RankHandle[T]) -> T:
         return cast(T, self._objects[handle.index])
 
@@ -119,6 +124,11 @@ class Ranks:
 
     def _execute(self, command: _Command) -> object:
         with working_on(self.world.compute.device):
+            if command.function is None:
+                self._objects[cast(int, command.target)] = None
+                gc.collect()  # a model's hooks refer to it in circles
+                torch.cuda.empty_cache()
+                return None
             if command.target is not None:
                 return command.function(self._objects[command.target])
             self._objects.append(command.function(self.world))

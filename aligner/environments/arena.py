@@ -49,10 +49,11 @@ class EpisodeArena:
         for slot in self._pool.slots:
             asyncio.run_coroutine_threadsafe(slot.worker(), self._loop)
 
-    def episode(self, start: EpisodeStart, run_seed: tuple[int, int]) -> Episode:
+    def episode(self, start: EpisodeStart, run_seed: tuple[int, int], first_group: int = 0) -> Episode:
         """The episodes of a group get the same seed, so that they face the same task."""
         seed, stream = run_seed
-        environment_seed = int(np.random.default_rng([seed, _ENVIRONMENT_STREAM, stream, start.group]).integers(2**31))
+        task = start.group - first_group
+        environment_seed = int(np.random.default_rng([seed, _ENVIRONMENT_STREAM, stream, task]).integers(2**31))
         session = EnvironmentSession(self._pool, start.id, start.prompt.record, environment_seed)
         return Episode(self._rules, start, session)
 

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from aligner.config.actor import SamplingConfig
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import FinishReason
 
@@ -42,6 +43,7 @@ class GenerationJob:
     policy_version: int  # how many steps the policy's current weights have taken
     max_rows: int | None  # the most responses that one copy of the model decodes at once
     deliver: Callable[[Mapping[int, Completion]], None]  # takes completions by the request's index, on any thread
+    sampling: SamplingConfig | None = None  # draws the tokens in place of the run's, which still defines the log-probs
 
 
 class Turns(Protocol):
@@ -64,6 +66,7 @@ class EpisodeJob:
     max_rows: int | None
     max_episodes: int  # under way at once. A further one does not start until another is over
     deliver: Callable[[Sequence[int]], None]  # takes the indices of episodes that are over, on any thread
+    sampling: SamplingConfig | None = None
 
 
 class Engine(Protocol):

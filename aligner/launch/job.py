@@ -9,7 +9,7 @@ from aligner.errors import UserError
 from aligner.launch.addresses import LAUNCH_VARIABLE, Address, address_file, wait_for_address
 from aligner.launch.entry import run_rank_0, run_role
 from aligner.launch.roles import DRIVER, SERVERS, Role, ServerInfo
-from aligner.launch.run import write_report
+from aligner.launch.run import reported_if_stopped, write_report
 from aligner.launch.wiring import STARTUP_SECONDS_KEY, default_value, prepare_tokens, with_server_addresses
 
 
@@ -46,7 +46,8 @@ def _drive_run(
     """Wait until each server has written its address, then run the driver against them."""
     seconds = get_key(config, STARTUP_SECONDS_KEY)
     addresses = {name: _wait_for_addresses(name, roles[name], launch_id, seconds) for name in SERVERS if name in roles}
-    run_rank_0(role, with_server_addresses(config, roles, addresses))
+    with reported_if_stopped(run_config, log_dir(config)):
+        run_rank_0(role, with_server_addresses(config, roles, addresses))
     write_report(run_config, log_dir(config))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aligner.config.required import quick_problems
 from aligner.config.run import RoleConfig, RunConfig, log_dir, wanted_roles
-from aligner.errors import AlignerError, UserError, raise_problems
+from aligner.errors import AlignerError, Paused, UserError, raise_problems
 from aligner.launch.child import RoleProcess
 from aligner.launch.display import Display
 from aligner.launch.memory_files import create_memory_file
@@ -18,29 +18,63 @@ from aligner.launch.spawn import Handover, config_file
 from aligner.launch.supervisor import Supervisor
 from aligner.launch.wiring import prepare_tokens, wire
 from aligner.storage.lock import locked
+from aligner.storage.run_status import note_end, status_bytes
 
 
-def run(config: RunConfig) -> None:
+def run(config: RunConfig, launched_at: float | None = None) -> Paused | None:
+    """The time limit counts from `launched_at`, on the monotonic clock, or else from the start of this process.
+
+    If a signal came too late to pause the run, its error is returned, so that a caller starts no further run.
+    """
     roles = wanted_roles(config)
-    _check_quickly(roles)
-    prepare_tokens(roles)
+    check_quickly(roles)
     display = Display()
-    with locked(Path(config.run_dir), "run_dir"), _role_processes(wire(roles)) as children:
+    results = log_dir(roles[DRIVER.name])
+    with (
+        _tokens_prepared(roles),
+        locked(Path(config.run_dir), "run_dir"),
+        _role_processes(wire(roles), launched_at) as children,
+    ):
         for name, child in children.items():  # if this has to wait for space, Ctrl-C still ends it
             create_log(child.log_file, roles[name])
         display.say(f"Starting {', '.join(sorted(children))}. Their logs are {config.run_dir}/<role>/output.log")
-        with display:
-            Supervisor(children, display, config.max_restarts).run()
-    from aligner.report.rollout_text import before_and_after  # at the top, this import would delay the start
+        supervisor = Supervisor(children, display, config.max_restarts)
+        with reported_if_stopped(config, results), display:
+            supervisor.run()
+    _show_results(config, results, display)
+    return supervisor.pause_error("Stopped. Run the same command to carry on.") if supervisor.was_signalled else None
 
-    results = log_dir(roles[DRIVER.name])
-    display.say(before_and_after(results))
-    write_report(config, results)
-    display.say(f"The trained policy is in {results / 'model'}", "bold")
+
+def _show_results(config: RunConfig, results: Path, display: Display) -> None:
+    # At the top, these imports would delay the start.
+    from aligner.report.rollout_text import before_and_after
+    from aligner.report.tables import evaluation_table
+
+    if config.actor.trainer.ppo.validate_only:
+        display.table(evaluation_table(results))
+        write_report(config, results)
+        display.say(f"The responses are in {results / 'validation'}", "bold")
+    else:
+        display.say(before_and_after(results))
+        write_report(config, results)
+        display.say(f"The trained policy is in {results / 'model'}", "bold")
+
+
+@contextmanager
+def reported_if_stopped(config: RunConfig, results: Path) -> Iterator[None]:
+    """A run that pauses or fails gets a report that says so. A launch that was refused changes nothing."""
+    before = status_bytes(results)
+    try:
+        yield
+    except AlignerError as error:
+        if status_bytes(results) != before:
+            note_end(results, error)
+            write_report(config, results)
+        raise
 
 
 def write_report(config: RunConfig, results: Path) -> None:
-    """The run is done and saved by now, so a report that cannot be written does not make it fail."""
+    """The run is saved by now, so a report that cannot be written does not make it fail."""
     from aligner.report.page import write_page
 
     page = Path(config.run_dir, "report.html")
@@ -52,13 +86,23 @@ def write_report(config: RunConfig, results: Path) -> None:
 
 
 @contextmanager
-def _role_processes(roles: dict[str, RoleConfig]) -> Iterator[dict[str, RoleProcess]]:
+def _tokens_prepared(roles: dict[str, RoleConfig]) -> Iterator[None]:
+    """A script's next run may need a variable that this one drops."""
+    before = dict(os.environ)
+    try:
+        prepare_tokens(roles)
+        yield
+    finally:
+        os.environ.update({name: value for name, value in before.items() if name not in os.environ})
+
+
+@contextmanager
+def _role_processes(roles: dict[str, RoleConfig], launched_at: float | None) -> Iterator[dict[str, RoleProcess]]:
     """They are not started yet. The memory files through which they talk are closed after the block."""
     gate = create_memory_file()
     peers = {name: config_file(config) for name, config in roles.items() if name != DRIVER.name}
-    children = {
-        name: RoleProcess(ROLES[name], config, Handover(gate=gate, peers=peers)) for name, config in roles.items()
-    }
+    handover = Handover(gate=gate, peers=peers, launched_at=launched_at)
+    children = {name: RoleProcess(ROLES[name], config, handover) for name, config in roles.items()}
     try:
         yield children
     finally:
@@ -66,7 +110,7 @@ def _role_processes(roles: dict[str, RoleConfig]) -> Iterator[dict[str, RoleProc
             os.close(descriptor)
 
 
-def _check_quickly(roles: dict[str, RoleConfig]) -> None:
+def check_quickly(roles: dict[str, RoleConfig]) -> None:
     """These checks need no model, so they run before any process is started."""
     problems = []
     for name in RUN_ROLES:

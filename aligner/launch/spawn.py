@@ -19,13 +19,14 @@ _HANDOVER_VARIABLE = "ALIGNER_HANDOVER"
 
 @dataclass(frozen=True)
 class Handover:
-    """What a process gets from the aligner process that started it. All but the pid are descriptors of memory files."""
+    """What a process gets from the aligner process that started it. Most are descriptors of memory files."""
 
     parent_pid: int = field(default_factory=os.getpid)
     events: int | None = None  # under `aligner run`: see events.py
     gate: int | None = None  # under `aligner run`: see gate.py
     peers: dict[str, int] = field(default_factory=dict)  # the configs of the roles that the driver checks
     rendezvous: int | None = None  # for a rank: where the ranks meet
+    launched_at: float | None = None  # on the monotonic clock; None for the start of the parent's process
 
     def descriptors(self) -> list[int]:
         named = [self.events, self.gate, self.rendezvous, *self.peers.values()]

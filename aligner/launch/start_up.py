@@ -23,10 +23,11 @@ def end_start_up() -> None:
 
 
 def quiet_libraries() -> None:
-    for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
+    for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
         os.environ.setdefault(name, "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 
 def launch_time() -> float:
@@ -35,6 +36,8 @@ def launch_time() -> float:
     Under `aligner run` that is the supervisor's start, so that restarting a role does not reset its time limit.
     """
     handover = received_handover()
+    if handover and handover.launched_at is not None:
+        return handover.launched_at
     pid = handover.parent_pid if handover else os.getpid()
     age = time.time() - psutil.Process(pid).create_time()
     return time.monotonic() - age

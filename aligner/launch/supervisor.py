@@ -1,9 +1,12 @@
 """Watches the roles of `aligner run`: shows their progress, restarts those that die or freeze, and stops them all."""
 
 import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from aligner.errors import AlignerError, Paused, UserError
+from aligner.errors import AlignerError, Interrupted, Paused, UserError
 from aligner.launch.child import RoleProcess, stop_all
 from aligner.launch.display import Display
 from aligner.launch.events import NoticeEvent, StepEvent, WarningEvent
@@ -25,26 +28,42 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns when the driver is done. However the run ends, no process is left behind."""
-        self._catch_stop_signals()
         grace_seconds = 0.0
-        try:
-            for child in self._children.values():
-                child.start()
-            while not self._poll():
-                time.sleep(0.1)
-            grace_seconds = _STOP_SECONDS
-        finally:
-            stop_all(list(self._children.values()), grace_seconds)
+        with self._catching_stop_signals():
+            try:
+                for child in self._children.values():
+                    child.start()
+                while not self._poll():
+                    time.sleep(0.1)
+                grace_seconds = _STOP_SECONDS
+            finally:
+                stop_all(list(self._children.values()), grace_seconds)
 
-    def _catch_stop_signals(self) -> None:
+    @property
+    def was_signalled(self) -> bool:
+        return bool(self._signals_received)
+
+    def pause_error(self, message: str) -> Paused:
+        """The driver was sent SIGTERM, whichever signal came here."""
+        if signal.SIGINT in self._signals_received:
+            return Interrupted(message.replace("by SIGTERM", "by Ctrl-C"))
+        return Paused(message)
+
+    @contextmanager
+    def _catching_stop_signals(self) -> Iterator[None]:
+        """A script or a notebook gets its own handlers back. Only the main thread can have any."""
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        for number in STOP_SIGNALS if under_nohup else (*STOP_SIGNALS, signal.SIGHUP):
-            signal.signal(number, lambda received, _: self._signals_received.append(received))
+        numbers = STOP_SIGNALS if under_nohup else (*STOP_SIGNALS, signal.SIGHUP)
+        with ExitStack() as restoring:
+            for number in numbers if threading.current_thread() is threading.main_thread() else ():
+                earlier = signal.signal(number, lambda received, _: self._signals_received.append(received))
+                restoring.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
+            yield
 
     def _poll(self) -> bool:
         """Returns whether the run is done."""
         if self._signals_received.count(signal.SIGINT) > 1:
-            raise Paused("Stopped without saving. Run the same command to carry on from the last checkpoint.")
+            raise Interrupted("Stopped without saving. Run the same command to carry on from the last checkpoint.")
         if self._signals_received and not self._pausing:
             self._pausing = True
             self._driver.send_signal(signal.SIGTERM)
@@ -76,7 +95,7 @@ class Supervisor:
         """Restart the role, or raise the error that ends the run. A negative `code` is the signal that killed it."""
         message = child.exit_event.message if child.exit_event else None
         if code == Paused.exit_code or (self._pausing and child is self._driver and code < 0):
-            raise Paused(message or "Stopped. Run the same command to carry on from the last checkpoint.")
+            raise self.pause_error(message or "Stopped. Run the same command to carry on from the last checkpoint.")
         if self._pausing and not child.role.trains:
             return  # it may have had the same signal, and the save does not need it
         if code == UserError.exit_code:

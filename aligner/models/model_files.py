@@ -50,6 +50,11 @@ class ModelFiles:
         return self.adapters[-1].source if self.adapters else self.source
 
     @property
+    def default_context_length(self) -> int:
+        """What `context_length` is unless model.encoder_seq_length is set."""
+        return _position_limit(self.config, self.tokenizer) or _DEFAULT_CONTEXT_LENGTH
+
+    @property
     def tokenizer_source(self) -> str:
         return _tokenizer_source(self.source, self.adapters)
 

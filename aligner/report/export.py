@@ -23,19 +23,22 @@ def export_step(folder: Path, target: Path, wanted: str) -> int:
     if record:
         record.check_weights_were_saved(folder)
     final_step = record.finished_step if record and final_model.is_dir() else None
-    step = _choose_step(folder, final_step, wanted)
+    monitor = record.monitor if record else None
+    step = _choose_step(folder, final_step, wanted, monitor)
     check_folder_is_empty(target)
     weights = final_model if step == final_step else _checkpoint_weights(folder, step)
     _write_model(weights, target)
-    _warn_if_worse_than_start(folder, step)
+    _warn_if_worse_than_start(folder, step, monitor)
     return step
 
 
-def _warn_if_worse_than_start(folder: Path, step: int) -> None:
+def _warn_if_worse_than_start(folder: Path, step: int, monitor: tuple[str, str] | None) -> None:
     rows = read_metrics(folder)
-    scores = validation_scores(rows)
+    scores = validation_scores(rows, monitor)
     if 0 in scores and step in scores and scores[step] < scores[0]:
         name, sign = ("val/reward", 1) if has_rewards(rows) else ("val/kl per token", -1)
+        if monitor:
+            name, sign = monitor[0], 1 if monitor[1] == "max" else -1
         log.warning(
             "Step %d is worse than step 0, the model that the run started from: its %s is %.4g against %.4g.",
             step,
@@ -45,7 +48,7 @@ def _warn_if_worse_than_start(folder: Path, step: int) -> None:
         )
 
 
-def _choose_step(folder: Path, final_step: int | None, wanted: str) -> int:
+def _choose_step(folder: Path, final_step: int | None, wanted: str, monitor: tuple[str, str] | None) -> int:
     """If no kept step was validated, the best step is the last one."""
     kept = set(CheckpointStore(folder).steps())
     if final_step:
@@ -53,7 +56,7 @@ def _choose_step(folder: Path, final_step: int | None, wanted: str) -> int:
     if not kept:
         raise UserError(f"{folder} has no checkpoint or final model yet.")
     last = max(kept)
-    ranked = [step for step in best_steps(read_metrics(folder)) if step in kept]
+    ranked = [step for step in best_steps(read_metrics(folder), monitor) if step in kept]
     best = ranked[0] if ranked else last
     choices = {"best": best, "last": last} | {str(step): step for step in sorted(kept)}
     choice = wanted.lstrip("0")  # the number may be copied from a folder's name, such as step_000004

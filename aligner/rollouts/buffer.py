@@ -63,7 +63,7 @@ class RolloutBuffer:
         plan = self.plans.pop(step)
         self.refills += bool(plan.generated)
         for rollout_id in plan.ids:
-            del self.rollouts[rollout_id]
+            self.rollouts.pop(rollout_id, None)
 
     def drop_generated_ahead(self) -> None:
         """Their ids stay in the plans, so they are generated again."""

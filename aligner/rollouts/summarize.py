@@ -1,5 +1,6 @@
 """The metrics that sum up a set of rollouts, in training or in validation."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,6 +9,8 @@ import numpy as np
 
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
+
+_REWARD_METRIC = re.compile(r"(rollout|val)/([^/]+/)?(reward|pass@)")
 
 
 def summarize_rollouts(prefix: str, rollouts: Sequence[Rollout]) -> Metrics:
@@ -34,19 +37,31 @@ def summarize_rollouts(prefix: str, rollouts: Sequence[Rollout]) -> Metrics:
 
 def _summarize_episodes(episodes: Sequence[Rollout]) -> Metrics:
     """Counts are means over the episodes."""
-    metrics = {
-        "turns": fmean(episode.turns for episode in episodes),
-        "context_tokens": fmean(episode.response_length - episode.sampled_length for episode in episodes),
-        "reached_max_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
-        "cut_turns": fmean(episode.cut_turns or 0 for episode in episodes),
-        "cut_observations": fmean(episode.cut_observations or 0 for episode in episodes),
-        "errors": fmean(episode.errors or 0 for episode in episodes),
-    }
-    if episodes[0].tool_calls is not None:
-        metrics["tool_calls"] = fmean(episode.tool_calls or 0 for episode in episodes)
-        if metrics["tool_calls"]:
-            metrics["valid_calls"] = 1 - metrics["errors"] / metrics["tool_calls"]
+    counts = [episode_counts(episode) for episode in episodes]
+    metrics = {name: fmean(own[name] for own in counts) for name in counts[0]}
+    if metrics.get("tool_calls"):
+        metrics["valid_calls"] = 1 - metrics["errors"] / metrics["tool_calls"]
     return metrics
+
+
+def episode_counts(episode: Rollout) -> Metrics:
+    counts: Metrics = {
+        "turns": episode.turns,
+        "context_tokens": episode.response_length - episode.sampled_length,
+        "reached_max_turns": episode.finish_reason == "max_turns",
+        "cut_turns": episode.cut_turns or 0,
+        "cut_observations": episode.cut_observations or 0,
+        "errors": episode.errors or 0,
+    }
+    if episode.tool_calls is not None:
+        counts["tool_calls"] = episode.tool_calls
+    return counts
+
+
+def by_source(rollouts: Sequence[Rollout], names: Sequence[str]) -> dict[str, list[Rollout]]:
+    """The rollouts of each of these sources that has any."""
+    groups = {name: [rollout for rollout in rollouts if rollout.source == name] for name in names}
+    return {name: group for name, group in groups.items() if group}
 
 
 def sampler_gap(rollouts: Sequence[Rollout]) -> float | None:
@@ -58,7 +73,7 @@ def sampler_gap(rollouts: Sequence[Rollout]) -> float | None:
 
 def without_rewards(row: Metrics) -> Metrics:
     """For a run with no rewards. Their constant 0 would be charted, diagnosed, and used to rank checkpoints."""
-    return {name: value for name, value in row.items() if not name.startswith(("rollout/reward", "val/reward"))}
+    return {name: value for name, value in row.items() if not _REWARD_METRIC.match(name)}
 
 
 def has_rewards(rows: Sequence[Metrics]) -> bool:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,23 +54,39 @@ class DamagedDump(UserError):
 
 def write_rollouts(path: Path, rollouts: Sequence[Rollout], metadata: dict[str, Any]) -> None:
     """`metadata` is stored as JSON in the file's schema."""
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        pq.write_table(as_table(rollouts, metadata), file, write_page_checksum=True)
+
+
+def as_table(rollouts: Sequence[Rollout], metadata: dict[str, Any]) -> pa.Table:
     schema = _SCHEMA.with_metadata({"aligner": json.dumps({"format_version": FORMAT_VERSION} | metadata)})
     columns = {name: [getattr(rollout, name) for rollout in rollouts] for name in FIELDS}
     columns["mask"] = [rollout.sampled for rollout in rollouts]
-    with atomic_write(path) as draft, draft.open("wb") as file:
-        pq.write_table(pa.table(columns, schema=schema), file, write_page_checksum=True)
+    return pa.table(columns, schema=schema)
 
 
 def read_rollouts(path: Path) -> tuple[list[Rollout], dict[str, Any]]:
     """The rollouts, and the metadata that was written with them. Columns that this release lacks are ignored."""
-    try:
-        with path.open("rb") as file:
-            table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
-        metadata = json.loads((table.schema.metadata or {}).get(b"aligner", b"{}"))
-        if metadata.get("format_version", 1) > FORMAT_VERSION:
-            raise UserError(f"{path} has format version {metadata['format_version']}. Upgrade aligner to read it.")
+    with _opened(path) as (file, metadata):
+        table = file.read(use_threads=False)
         rows = table.select([name for name in FIELDS if name in table.schema.names]).to_pylist()
         return [_rollout_of(row) for row in rows], metadata
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    with _opened(path) as (_, metadata):
+        return metadata
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
+    try:
+        with path.open("rb") as raw:
+            file = pq.ParquetFile(raw, page_checksum_verification=True)
+            metadata = json.loads((file.schema_arrow.metadata or {}).get(b"aligner", b"{}"))
+            if metadata.get("format_version", 1) > FORMAT_VERSION:
+                raise UserError(f"{path} has format version {metadata['format_version']}. Upgrade aligner to read it.")
+            yield file, metadata
     except (OSError, pa.ArrowException, AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedDump(f"{path} is missing, damaged or not a rollout dump ({first_line(error)}).") from None
 

@@ -25,14 +25,20 @@ def read_metrics(folder: Path) -> list[Metrics]:
     return rows
 
 
-def validation_scores(rows: list[Metrics]) -> dict[int, float]:
-    """By step, and higher is better: val/reward, or in a run with no rewards, minus the KL per token to the teacher."""
+def validation_scores(rows: list[Metrics], monitor: tuple[str, str] | None = None) -> dict[int, float]:
+    """By step, and higher is better. `monitor` is a metric, and max or min.
+
+    The default is val/reward, or in a run with no rewards, minus the KL per token to the teacher.
+    """
+    if monitor:
+        name, mode = monitor
+        return {int(row["step"]): row[name] if mode == "max" else -row[name] for row in rows if name in row}
     if has_rewards(rows):
         return {int(row["step"]): row["val/reward"] for row in rows if "val/reward" in row}
     return {int(row["step"]): -row["val/kl"] / row["val/length"] for row in rows if "val/kl" in row}
 
 
-def best_steps(rows: list[Metrics]) -> list[int]:
+def best_steps(rows: list[Metrics], monitor: tuple[str, str] | None = None) -> list[int]:
     """The validated steps after step 0, from the best down. In a tie, the earlier step comes first."""
-    scores = validation_scores(rows)
+    scores = validation_scores(rows, monitor)
     return sorted((step for step in scores if step > 0), key=lambda step: -scores[step])

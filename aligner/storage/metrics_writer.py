@@ -46,13 +46,13 @@ class MetricsWriter:
 
     def rewind(self, step: int) -> None:
         """Keep the rows up to `step`, and write the curves again from them. Call it before the first `add`."""
-        self._rewrite([row for row in self.rows if row["step"] <= step])
+        self.rewrite([row for row in self.rows if row["step"] <= step])
 
     def replace_last(self, row: Metrics) -> None:
         """A crash leaves the old row or the new one."""
-        self._rewrite([*self.rows[:-1], row])
+        self.rewrite([*self.rows[:-1], row])
 
-    def _rewrite(self, rows: list[Metrics]) -> None:
+    def rewrite(self, rows: list[Metrics]) -> None:
         self.rows = rows
         self._diagnosis = Diagnosis(self._ignored_failures)
         for row in self.rows:

@@ -123,6 +123,10 @@ class PendingRollouts:
                 found = {rollout.id: rollout for rollout in read_if_whole(path, self._damaged) or []} | found
         return {i: found[i] for i in ids if i in found}
 
+    def all_generated(self) -> list[Rollout]:
+        paths = sorted(self._folder.glob("step_*/from_*.parquet"))
+        return [rollout for path in paths for rollout in read_if_whole(path, self._damaged) or []]
+
     def add_generation(self, step: int, rollouts: Sequence[Rollout]) -> None:
         self._space.retry(write_rollouts, self._generation_path(step, rollouts[0].id), rollouts, {})
 

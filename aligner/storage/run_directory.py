@@ -1,7 +1,6 @@
 """Finds what a trainer's folder already holds, and decides whether this launch may resume from it."""
 
 import logging
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,28 +8,20 @@ from pathlib import Path
 from aligner.config.actor import ActorConfig
 from aligner.config.resolved import to_yaml
 from aligner.config.reward_training import RewardTrainingConfig
+from aligner.config.run import RoleConfig
 from aligner.errors import UserError
 from aligner.files import remove, remove_leftovers, write_text
 from aligner.models.tokenizer import Tokenizer
+from aligner.storage.branch_point import BRANCH_KEY
+from aligner.storage.branch_rules import changes_validation, check_branch_inputs, check_branch_settings
 from aligner.storage.checkpoints import RESUMABLE_CHECKPOINTS_KEPT, CheckpointStore
 from aligner.storage.full_disk import SpaceWait
 from aligner.storage.metrics_writer import MetricsWriter
 from aligner.storage.rollout_store import PENDING_FOLDER, RolloutStore, TrainingStore
-from aligner.storage.run_record import RunRecord, open_run, settings_of
+from aligner.storage.run_record import INPUT_NAMES, Parent, RunRecord, new_run_id, open_run, settings_of
+from aligner.storage.run_start import has_results
 
 log = logging.getLogger(__name__)
-# What each input in run.json is called in an error message.
-_INPUT_NAMES = {
-    "backend": "the back end (model.backend; one back end cannot read the other's checkpoints)",
-    "reference": "the reference model or initial weights (pretrained_checkpoint.restore_from_path)",
-    "other reference": "the reference model (model.ppo.reference.restore_from_path)",
-    "train": "the prompts or samples (model.data.data_prefix.train, the keys that read it, or replay_from)",
-    "validation": "the validation data (model.data.data_prefix.validation, or the key that limits it)",
-} | {
-    f"{role} {part}": f"the {role} server's {part}"
-    for role in ("reward", "critic")
-    for part in ("weights", "adapter", "tokenizer", "standardization", "pair_input", "function")
-}
 
 
 class RunDirectory:
@@ -43,28 +34,44 @@ class RunDirectory:
         self.space = SpaceWait(config.exp_manager.full_disk_seconds)
         self.training = TrainingStore(self.folder, self.space)
         self.validation = RolloutStore(self.folder, "validation", self.space, is_validation=True)
-        self.metrics = MetricsWriter(self.folder, self.space)
+        self._ignored_failures = config.exp_manager.ignore_failures if isinstance(config, ActorConfig) else []
+        self.metrics = MetricsWriter(self.folder, self.space, self._ignored_failures)
         self._last_stored_step = 0  # of those that earlier launches took
         self._critic_settings: dict[str, object] = {}
         self._derived_settings: dict[str, object] = {}
         # A launch that failed before its first step leaves nothing to protect.
-        self._started = bool(self._store.steps()) or any(row["step"] > 0 for row in self.metrics.rows)
+        self._started = has_results(self.folder)
         self._stored_record = open_run(self.folder, config, self._started)
         self.record = self._first_record()
         self.checkpoint, self._damaged = self._store.newest()
+        if self.checkpoint is None and self.record.parent:
+            raise UserError(
+                f"{self._store.folder} has no intact checkpoint, and this run is a branch. Move away any that is "
+                f"damaged, and give {BRANCH_KEY}={self.record.parent.folder} to rebuild the first."
+            )
         if self.checkpoint is None and len(self._damaged) > 1:
             raise UserError(f"Every checkpoint in {self._store.folder} is damaged. Restore one, or move them away.")
         self.steps_done = self.checkpoint.step if self.checkpoint else 0
+        if parent := self._parent_of_new_branch:
+            check_branch_settings(parent, self.record.conditions_in(parent.step), config)
+
+    @property
+    def _parent_of_new_branch(self) -> Parent | None:
+        """Until a branch has taken a step, each launch may change what a branch may."""
+        return None if self._started else self.record.parent
 
     def _first_record(self) -> RunRecord:
         record = self._stored_record
         if record is None:
-            return RunRecord(run=uuid.uuid4().hex[:12], settings={}, inputs={})
-        return record if self._started else replace(record, inputs={})
+            return RunRecord(run=new_run_id(), settings={}, inputs={})
+        return record if self._started or record.parent else replace(record, inputs={})
 
     def add_inputs(self, inputs: dict[str, str]) -> None:
         """Record the digests of models and data. Refuses any that differs from what the run started with."""
-        self.record.check_inputs(self.folder, inputs, _INPUT_NAMES, self._config.exp_manager.accept_changes)
+        if parent := self._parent_of_new_branch:
+            check_branch_inputs(parent, self.record.conditions_in(parent.step), inputs)
+        else:
+            self.record.check_inputs(self.folder, inputs, INPUT_NAMES, self._config.exp_manager.accept_changes)
         self.record = replace(self.record, inputs=self.record.inputs | inputs)
 
     def is_finished(self, last_step: int, available_rollouts: int | None = None) -> bool:
@@ -107,20 +114,28 @@ class RunDirectory:
                 raise UserError(f"{change} Bring back the original, or set exp_manager.accept_changes=true.")
             log.warning("%s The change applies from the checkpoint on.", change)
 
-    def begin(self, keep_up_to: int) -> None:
-        """Make the folder ready for the step after the checkpoint.
+    def begin(self, keep_up_to: int, servers: Mapping[str, RoleConfig] | None = None) -> None:
+        """Make the folder ready for the step after the checkpoint. `servers` are the configs of the run's own.
 
         The rollouts and metrics of later steps are kept up to `keep_up_to`, and the actor trains on them again. If a
         setting or an input has changed, they are dropped.
         """
-        if self._started:
+        if self._started and not self.record.is_evaluation:
             log.info("Resuming the run in %s after step %d.", self.folder, self.steps_done, extra={"about": "run"})
         settings = settings_of(self._config) | self._critic_settings | self._derived_settings
         self.record = replace(self.record, settings=settings, finished_step=None, exhausted_rollouts=None)
+        if isinstance(self._config, ActorConfig):
+            monitor = self._config.exp_manager.checkpoint_callback_params.ranking
+            self.record = replace(self.record, monitor=monitor, ignored_failures=list(self._ignored_failures))
+        has_steps = (self._started and not self.record.is_evaluation) or self.record.parent is not None
+        if self._stored_record and has_steps:
+            self.record = self.record.with_change(self.steps_done, self._stored_record)
+        if parent := self._parent_of_new_branch:
+            self._begin_branch(parent)
         self.training.pending.upgrade()
         self.validation.pending.upgrade()
         if self._has_changed():
-            keep_up_to = self.steps_done if self._started else -1  # -1 drops the validation before training too
+            keep_up_to = self.steps_done if has_steps else -1  # -1 drops the validation before training too
             self.validation.pending.remove_after(-1)
         self._store.rewind(self.steps_done, self._damaged)
         self._keep_steps(keep_up_to)
@@ -128,6 +143,8 @@ class RunDirectory:
         # The record comes after that. Otherwise a crash could leave it beside rollouts that do not belong to it.
         self.space.retry(self.record.write, self.folder)
         self.space.retry(write_text, self.folder / "config.yaml", to_yaml(self._config))
+        if servers:
+            self.space.retry(write_text, self.folder / "servers.yaml", to_yaml(servers))
         self._last_stored_step = max([self.metrics.last_step, *self.training.dumps.steps()])
         if self._last_stored_step > self.steps_done:
             log.info(
@@ -135,6 +152,10 @@ class RunDirectory:
                 self._last_stored_step,
                 extra={"about": "run"},
             )
+
+    def changed_at_start(self) -> list[str]:
+        """The names of the settings and inputs that the steps up to the checkpoint had otherwise."""
+        return [name for change in self.record.changes if change.step == self.steps_done for name in change.before]
 
     def has_stored(self, step: int) -> bool:
         """Whether an earlier launch took `step`."""
@@ -160,8 +181,9 @@ class RunDirectory:
     def go_back(self, before_step: int) -> bool:
         """Make an earlier checkpoint, or the run's start, the one to go on from. False if neither can be reached."""
         checkpoint, damaged = self._store.newest(up_to=before_step - 1)
-        if checkpoint is None and len(self._store.resumable_steps()) >= RESUMABLE_CHECKPOINTS_KEPT:
-            return False  # what the first steps were trained on may have been pruned
+        may_lack_dumps = self.record.parent or len(self._store.resumable_steps()) >= RESUMABLE_CHECKPOINTS_KEPT
+        if checkpoint is None and may_lack_dumps:
+            return False  # what the first steps were trained on may have been pruned, or is another run's
         self.checkpoint = checkpoint
         self.steps_done = checkpoint.step if checkpoint else 0
         self._store.rewind(self.steps_done, damaged)
@@ -179,12 +201,30 @@ class RunDirectory:
         record = replace(self.record, finished_step=step, exhausted_rollouts=exhausted_rollouts)
         self.space.retry(record.write, self.folder)
 
+    def _begin_branch(self, parent: Parent) -> None:
+        changed = self.changed_at_start()
+        before = self.record.conditions_in(parent.step)
+        differences = [
+            f"{name} from {before[name]} to {self.record.settings[name]}" if name in self.record.settings else name
+            for name in changed
+        ]
+        what_differs = f"It changes {', '.join(differences)}" if changed else "Its settings are the same"
+        log.info("Branching from step %d of %s. %s.", parent.step, parent.folder, what_differs, extra={"about": "run"})
+        if changes_validation(changed):
+            rows = [{k: v for k, v in row.items() if not k.startswith("val/")} for row in self.metrics.rows]
+            self.metrics.rewrite([row for row in rows if row["step"] > 0])
+            self.validation.remove_after(-1)
+
     def _has_changed(self) -> bool:
         """Whether this launch could make other rollouts or rewards than the last one did."""
         if self._stored_record is None:
             return True
         before = self._stored_record.conditions
-        return self.record.differs_from(before) if self._started else before != self.record.conditions
+        return (
+            self.record.differs_from(before)
+            if self._started or self.record.parent
+            else before != self.record.conditions
+        )
 
     def _keep_steps(self, last: int) -> None:
         self.metrics.rewind(last)

@@ -2,15 +2,17 @@
 
 import json
 import logging
+import uuid
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
-from aligner.config.dotted_keys import get_key
+from aligner.config.dotted_keys import field_hints, get_key
 from aligner.config.on_resume import OnResume, marked_keys
 from aligner.config.required import REFERENCE_KEY
 from aligner.config.reward_training import RewardTrainingConfig
+from aligner.config.validation import SamplingOverrides
 from aligner.errors import UserError, first_line
 from aligner.files import write_json
 from aligner.workers.identity_parts import FILE_PART_PREFIX, FUNCTION_PART, MODEL_WEIGHT_PART, NAMED_PART_PREFIX
@@ -33,9 +35,22 @@ _FILE_PREFIX = f"reward {FILE_PART_PREFIX}"
 _NAMED_PREFIX = f"reward {NAMED_PART_PREFIX}"
 _MODEL_WEIGHT = f"reward {MODEL_WEIGHT_PART}"
 _MODEL = "reward weights"
-_FUNCTION_KEYS = ("model.ppo.policy_loss", "trainer.ppo.advantage_estimator", "environment.factory")
+FUNCTION_KEYS = ("model.ppo.policy_loss", "trainer.ppo.advantage_estimator", "environment.factory")
 HAS_OTHER_REFERENCE = f"Whether {REFERENCE_KEY} is set"  # among the settings
 HAS_OPENENV = "Whether environment.url is set"  # the same. The server may move
+NO_RUN_YET = ""  # the run of a branch's critic, until its actor first trains or saves it
+# What each input in run.json is called in an error message.
+INPUT_NAMES = {
+    "backend": "the back end (model.backend; one back end cannot read the other's checkpoints)",
+    "reference": "the reference model or initial weights (pretrained_checkpoint.restore_from_path)",
+    "other reference": "the reference model (model.ppo.reference.restore_from_path)",
+    "train": "the prompts or samples (model.data.data_prefix.train, the keys that read it, or replay_from)",
+    "validation": "the validation data (model.data.data_prefix.validation, or the key that limits it)",
+} | {
+    f"{role} {part}": f"the {role} server's {part}"
+    for role in ("reward", "critic")
+    for part in ("weights", "adapter", "tokenizer", "standardization", "pair_input", "function")
+}
 
 # What an actor did before it had these keys. The values describe stored runs, so they must not follow the defaults.
 _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
@@ -59,6 +74,10 @@ _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
     "model.ppo.reference.enabled": True,
     "model.ppo.buffer.steps_ahead": 0,
     "model.ppo.generation.engine": "builtin",
+    "trainer.ppo.validate_only": False,
+    "model.ppo.validation.samples_per_prompt": 1,
+    "model.ppo.validation.sets": {},
+    **{f"model.ppo.validation.sampling_params.{name}": None for name in field_hints(SamplingOverrides)},
     "environment.factory": None,
     "environment.tools": [],
     HAS_OTHER_REFERENCE: False,
@@ -102,6 +121,10 @@ class RunRecord:
         """All that the run's rollouts and rewards depend on."""
         return self.settings | self.inputs
 
+    @property
+    def is_evaluation(self) -> bool:
+        return bool(self.settings.get("trainer.ppo.validate_only"))
+
     def differs_from(self, conditions: dict[str, object]) -> bool:
         """Only the names that both have are compared, since a release may add names."""
         return bool(self.differences(conditions))
@@ -120,7 +143,7 @@ class RunRecord:
         return conditions
 
     def with_change(self, step: int, earlier: "RunRecord") -> "RunRecord":
-        """Note how this record differs from what `earlier` says of the steps up to `step`. Later ones are taken anew."""
+        """Note how this record differs from what `earlier` says of `step`. The steps after it are taken anew."""
         kept = [change for change in earlier.changes if change.step < step]
         before = self.differences(earlier.conditions_in(step))
         return replace(self, changes=[*kept, Change(step, before)] if before else kept)
@@ -191,6 +214,10 @@ class RunRecord:
         return f"Whether the reward function imports {' and '.join(files)}"
 
 
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 def with_absent_reward_parts(inputs: dict[str, str]) -> dict[str, str]:
     """Says what a reward server lacks. Only names that two launches share are compared, and adding one is a change."""
     if _MODEL not in inputs and _FUNCTION not in inputs:
@@ -219,7 +246,7 @@ def _setting(config: ResumableConfig, key: str) -> object:
     if isinstance(config, ActorConfig) and key == "environment.tools":
         return [tool.rpartition("/")[2] for tool in config.environment.tool_list]
     value = get_key(config, key)
-    return value.rpartition("/")[2] if value and key in _FUNCTION_KEYS else value
+    return value.rpartition("/")[2] if value and key in FUNCTION_KEYS else value
 
 
 def read_run_record(folder: Path) -> RunRecord | None:
@@ -258,9 +285,21 @@ def open_run(folder: Path, config: ResumableConfig, started: bool = True) -> Run
         for name in _RUN_OUTPUTS:
             if (folder / name).exists():
                 raise UserError(f"{folder} already holds {name}, but no run.json to resume from. Give a new folder.")
-    elif started:
+    elif started and record.run != NO_RUN_YET:
+        _check_same_kind(folder, record, config)
         if not config.exp_manager.resume_if_exists:
             raise UserError(f"{folder} already holds a run, and exp_manager.resume_if_exists=false. Give a new folder.")
         record.check_weights_were_saved(folder)
         record.check_settings(folder, config)
     return record
+
+
+def _check_same_kind(folder: Path, record: RunRecord, config: ResumableConfig) -> None:
+    evaluates = isinstance(config, ActorConfig) and config.trainer.ppo.validate_only
+    if record.is_evaluation and not evaluates:
+        raise UserError(f"{folder} holds an evaluation. Give this run a new run_dir.")
+    if evaluates and not record.is_evaluation:
+        raise UserError(
+            f"{folder} holds a training run. Give the evaluation a new run_dir, and to evaluate what was trained "
+            f"there, set pretrained_checkpoint.restore_from_path={folder}."
+        )

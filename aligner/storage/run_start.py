@@ -14,8 +14,18 @@ def read_run_start(folder: Path) -> RunStart:
     record = read_run_record(folder)
     if record is None:
         return RunStart()
-    has_steps = bool(CheckpointStore(folder).steps()) or any(row["step"] > 0 for row in read_metrics(folder))
-    return RunStart(record.inputs, _last_launch(folder)) if has_steps else RunStart()
+    has_begun = record.parent is not None or has_results(folder)
+    return RunStart(record.inputs, _last_launch(folder)) if has_begun else RunStart()
+
+
+def has_results(folder: Path) -> bool:
+    """Whether the folder holds anything to protect: a step that its run took itself, or a finished evaluation."""
+    record = read_run_record(folder)
+    if record and record.is_evaluation and record.finished_step is not None:
+        return True
+    first_step = record.parent.step if record and record.parent else 0
+    steps = [*CheckpointStore(folder).steps(), *(row["step"] for row in read_metrics(folder))]
+    return any(step > first_step for step in steps)
 
 
 def _last_launch(folder: Path) -> datetime:

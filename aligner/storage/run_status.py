@@ -39,6 +39,14 @@ def read_status(folder: Path) -> RunStatus:
     return RunStatus("running" if process == _process_identity(process[1]) else "stopped", stored.last_step)
 
 
+def status_bytes(folder: Path) -> bytes:
+    """They differ after every launch that has begun to train or to evaluate."""
+    try:
+        return (folder / _FILE).read_bytes()
+    except OSError:
+        return b""
+
+
 def write_status(folder: Path, status: RunStatus) -> None:
     with suppress(AlignerError):  # the disk may be full
         write_json(folder / _FILE, asdict(status) | {"process": _process_identity(psutil.Process().pid)})

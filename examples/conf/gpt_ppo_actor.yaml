@@ -50,6 +50,7 @@ trainer:
     dynamic_sampling: false  # drop each group whose rewards are all equal, and fill the batch from later prompts
     dynamic_sampling_max_batches: 10  # a step scores at most this many times num_rollout_samples to fill its batch
     replay_from: null  # another run's rollouts/ folder to train on, with no generation, validation or reward server
+    validate_only: false  # validate the model once, and train nothing; `aligner eval` sets this (docs/evaluation.md)
 
 remote_critic_rm:
   combine_rm_and_critic_server: null  # get rewards from the critic server; null does so if that server is combined
@@ -75,12 +76,23 @@ exp_manager:
   explicit_log_dir: runs/actor
   resume_if_exists: true  # resume the run in that folder; if false, an existing run there is an error
   accept_changes: false  # allow a resume with a changed learning rate, loss settings and so on (docs/recovery.md)
+  resume_from_checkpoint: null  # another run's run_dir, from whose state this run starts (docs/experiments.md)
+  resume_from_step: null  # that run's step; null is its newest checkpoint, or its last step if it has none
   max_time_per_run: null  # the same as trainer.max_time
   full_disk_seconds: 300  # how long a write waits for space on a full disk, before the run stops
   create_checkpoint_callback: true  # false disables all checkpoints
   checkpoint_callback_params:
-    save_top_k: 1  # besides the newest two checkpoints, keep the weights of the k best by val/reward; -1 keeps all
+    save_top_k: 1  # besides the newest two checkpoints, keep the weights of the k best steps; -1 keeps all
+    monitor: null  # the validation metric that says which are best, such as val/pass@4; null is val/reward
+    mode: max  # or min
     train_time_interval: null  # "DD:HH:MM:SS": also save a checkpoint whenever this much time has passed
+  early_stopping_callback_params:  # set patience, stopping_threshold or both
+    patience: null  # end the run after this many validations in a row with no improvement
+    min_delta: 0.0  # an improvement must be larger than this
+    stopping_threshold: null  # end the run once the metric reaches this value
+    monitor: ${..checkpoint_callback_params.monitor}
+    mode: ${..checkpoint_callback_params.mode}
+  ignore_failures: []  # known failures not to warn of, such as [truncation] (docs/report.md)
   create_wandb_logger: false  # also send the metrics to Weights & Biases; needs the `wandb` extra
   wandb_logger_kwargs: {}  # passed to wandb.init, such as {project: rlhf, name: first, mode: offline}
   keep_dumps: null  # keep only the last N steps' rollout dumps, and any that recovery needs; null keeps all
@@ -102,7 +114,20 @@ model:
     num_rollouts_per_prompt: 1
     rollout_micro_batch_size: null  # sequences decoded together; null fills the KV cache, or is 256 per vLLM
     forward_micro_batch_size: ${.rollout_micro_batch_size}  # maximum sequences in a reference micro-batch
-    num_val_samples: ${.num_rollout_samples}  # validation uses the first N prompts of its files, and warns of more
+    # Validation uses the first N prompts of each set, and warns of more.
+    num_val_samples: null  # null is num_rollout_samples, or every prompt under `aligner eval`
+    validation:
+      samples_per_prompt: 1
+      pass_threshold: 1.0  # a sample passes if its reward is at least this
+      pass_at: null  # the k of val/pass@k, besides 1 and samples_per_prompt; null is every power of two
+      sampling_params:  # null is as in training
+        use_greedy: null
+        temperature: null
+        top_k: null
+        top_p: null
+        repetition_penalty: null
+      # A named set's own samples_per_prompt, pass_threshold and sampling_params: {aime: {samples_per_prompt: 32}}
+      sets: {}
     val_rollout_micro_batch_size: ${.rollout_micro_batch_size}
     offload_adam_states: true  # on a GPU, move the optimizer state to host memory during generation
     generation_tensor_parallel_size: 1  # how many ranks split one copy of the model during generation
@@ -170,7 +195,9 @@ model:
       constant_steps: 0  # the last N optimizer steps stay at min_lr
       min_lr: null  # null is a tenth of lr
   data:
-    data_prefix:  # files or folders: JSON Lines, JSON, Parquet, CSV or TSV
+    # Files, folders or patterns; a data set, as {path: openai/gsm8k, name: main, split: train}; or any of those by
+    # name, as {math: {path: math.jsonl, weight: 3}, code: {path: code/, weight: 1}} (docs/data.md).
+    data_prefix:
       train: null
       validation: null  # null holds out a tenth of the training prompts, up to num_val_samples
     prompt_key: null  # the prompt column, as name or outer.inner; null detects it

@@ -35,6 +35,8 @@ exp_manager:
   explicit_log_dir: runs/critic
   resume_if_exists: true  # resume the run in that folder; if false, an existing run there is an error
   accept_changes: false  # allow a resume with a changed learning rate, loss settings and so on (docs/recovery.md)
+  resume_from_checkpoint: null  # for a branch: the same two values as the actor's (docs/experiments.md)
+  resume_from_step: null
 
 model:
   backend: auto  # hf (FSDP2 on several ranks) or megatron; auto is megatron if any parallel size below is above 1

@@ -21,6 +21,8 @@ critic:
   exp_manager:
     explicit_log_dir: ${run_dir}/critic
     accept_changes: ${actor.exp_manager.accept_changes}
+    resume_from_checkpoint: ${actor.exp_manager.resume_from_checkpoint}
+    resume_from_step: ${actor.exp_manager.resume_from_step}
   trainer:
     stall_seconds: ${actor.trainer.stall_seconds}
     deterministic: ${actor.trainer.deterministic}

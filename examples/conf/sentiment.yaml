@@ -23,6 +23,8 @@ critic:
 actor:
   pretrained_checkpoint:
     restore_from_path: distilbert/distilgpt2
+  exp_manager:
+    ignore_failures: [truncation]  # the task is to write the next twelve tokens
   trainer:
     ppo:
       max_epochs: 10

@@ -33,7 +33,7 @@ from aligner.config.actor import ActorConfig
 from aligner.config.layout import layout_of
 from aligner.config.load import load_config
 from aligner.config.run import RunConfig
-from aligner.critic.main import critic_spec
+from aligner.critic.spec import critic_spec
 from aligner.distributed.world import World
 from aligner.models.model_files import open_model
 from tests.support import backends

@@ -33,7 +33,11 @@ FREE_IN_ACTOR = """
     remote_critic_rm.critic.name.train remote_critic_rm.critic.name.infer remote_critic_rm.critic.name.save
     remote_critic_rm.critic.ip remote_critic_rm.critic.port
     exp_manager.checkpoint_callback_params.save_top_k exp_manager.checkpoint_callback_params.train_time_interval
-    exp_manager.keep_dumps
+    exp_manager.checkpoint_callback_params.monitor exp_manager.checkpoint_callback_params.mode
+    exp_manager.early_stopping_callback_params.monitor exp_manager.early_stopping_callback_params.mode
+    exp_manager.early_stopping_callback_params.patience exp_manager.early_stopping_callback_params.min_delta
+    exp_manager.early_stopping_callback_params.stopping_threshold
+    exp_manager.keep_dumps exp_manager.ignore_failures exp_manager.resume_from_checkpoint exp_manager.resume_from_step
     model.ppo.rollout_micro_batch_size model.ppo.forward_micro_batch_size
     model.ppo.num_val_samples model.ppo.val_rollout_micro_batch_size
     model.ppo.offload_adam_states model.ppo.generation_tensor_parallel_size model.ppo.buffer.max_staleness
@@ -48,6 +52,7 @@ FREE_IN_CRITIC = """
     trainer.ppo.log_interval_seconds trainer.ppo.combine_rm_and_critic_server
     trainer.ppo.undo_failed_updates trainer.ppo.shutdown_seconds
     model.forward_micro_batch_size model.offload_adam_states
+    exp_manager.resume_from_checkpoint exp_manager.resume_from_step
 """
 FREE_IN_REWARD_TRAINING = """
     trainer.deterministic

@@ -14,7 +14,7 @@ from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.load import load_config
 from aligner.config.reward import RewardConfig
-from aligner.critic.main import critic_spec
+from aligner.critic.spec import critic_spec
 from aligner.distributed.device import ComputeDevice
 from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World

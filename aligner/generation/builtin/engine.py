@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from aligner.backends.collective import CollectiveBackend
 from aligner.backends.interfaces import GenerationBackend
 from aligner.background import completed
+from aligner.config.actor import SamplingConfig
 from aligner.distributed.device import using_threads
 from aligner.generation.builtin.decode_loop import DecodeLoop, DecodeRules, decoding_order
 from aligner.generation.builtin.rounds import Rounds, RoundsOnRank
@@ -28,14 +29,15 @@ class BuiltinEngine:
     def submit(self, job: GenerationJob) -> Future[Metrics]:
         """The policy's own weights and devices generate, so the job is done when this returns."""
         with self.timer("wait_rollouts"), self.timer("generate"):
-            job.deliver(dict(enumerate(self.generate(job.requests, job.max_rows))))
+            job.deliver(dict(enumerate(self._sampling_with(job.sampling).generate(job.requests, job.max_rows))))
         return completed({})
 
     def play(self, job: EpisodeJob) -> Future[Metrics]:
         rounds = Rounds(job, self.pause)
         replicas = self.backend.layout.generation_replicas
+        rules = self._sampling_with(job.sampling).rules
         with self.timer("wait_rollouts"), self.timer("generate"):
-            self.backend.on_every_rank(RoundsOnRank(self.rules, replicas, job.max_rows, self.threads, rounds))
+            self.backend.on_every_rank(RoundsOnRank(rules, replicas, job.max_rows, self.threads, rounds))
             if rounds.failure:
                 raise rounds.failure
             job.deliver(range(len(job.episodes)))
@@ -55,6 +57,11 @@ class BuiltinEngine:
         # If rank 0 alone left the loop, the other ranks would wait for it for ever.
         interrupt = self.pause.check if self.backend.num_ranks == 1 else _never_interrupt
         return generate_on_replicas(self.backend, self.rules, requests, max_rows, self.threads, interrupt)
+
+    def _sampling_with(self, sampling: SamplingConfig | None) -> "BuiltinEngine":
+        if sampling is None:
+            return self
+        return replace(self, rules=replace(self.rules, sampler=self.rules.sampler.drawing_with(sampling)))
 
 
 def _never_interrupt() -> None:

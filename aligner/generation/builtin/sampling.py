@@ -1,6 +1,7 @@
 """Picks each row's next token."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 import torch
@@ -16,8 +17,15 @@ _FIXED_POINT_ONE = 2.0**52  # so every sum of probabilities is exact in float64
 class Sampler:
     def __init__(self, params: SamplingConfig, end_tokens: Sequence[int], vocabulary_size: int) -> None:
         self._params = params
+        self._policy_temperature = params.temperature  # that of the log-probs
         self._vocabulary_size = vocabulary_size
         self._end_tokens = [token for token in end_tokens if token < vocabulary_size]
+
+    def drawing_with(self, params: SamplingConfig) -> "Sampler":
+        """Its log-probs stay those of the policy that trains, so that a validation's KL keeps its meaning."""
+        sampler = copy(self)
+        sampler._params = params
+        return sampler
 
     def __call__(
         self, logits: Tensor, uniforms: Sequence[float], may_end: Sequence[bool], seen: Sequence[Sequence[int]]
@@ -28,11 +36,13 @@ class Sampler:
         `seen` holds each row's tokens so far, with its prompt. Nothing here waits for the device.
         """
         params = self._params
-        if params.temperature != 1:
-            logits = logits / params.temperature
+        if self._policy_temperature != 1:
+            logits = logits / self._policy_temperature
         log_normalizer = logits.logsumexp(-1)
         # Many LM heads have spare rows that belong to no token. No other model could read those ids.
         scores = logits[:, : self._vocabulary_size].clone()
+        if params.temperature != self._policy_temperature:
+            scores *= self._policy_temperature / params.temperature
         self._penalize_repetition(scores, seen)
         self._forbid_early_end(scores, may_end)
         tokens = scores.argmax(-1) if params.use_greedy else _draw(self._top_k_top_p(scores), uniforms)

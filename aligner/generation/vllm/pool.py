@@ -219,7 +219,7 @@ class ReplicaPool:
         running.first_request_at = running.first_request_at or time.perf_counter()
         try:
             while request := await running.next_request(index):
-                running.answer(index, await self._sampler.sample(replica, request))
+                running.answer(index, await self._sampler.sample(replica, request, running.job.sampling))
         except ReplicaDown as problem:
             running.tries[index] += 1
             if running.tries[index] >= _MAX_TRIES:

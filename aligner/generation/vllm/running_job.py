@@ -96,4 +96,4 @@ def as_episodes(job: GenerationJob) -> EpisodeJob:
     def deliver(indices: Sequence[int]) -> None:
         job.deliver({i: episodes[i].completion for i in indices})
 
-    return EpisodeJob(episodes, job.policy_version, job.max_rows, len(episodes), deliver)
+    return EpisodeJob(episodes, job.policy_version, job.max_rows, len(episodes), deliver, job.sampling)

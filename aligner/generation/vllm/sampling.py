@@ -2,6 +2,7 @@
 
 The generator divides the logits by the temperature inside the model (aligner/generator/plugin/), and requests have a
 temperature of 1. So vLLM's raw log-probs are the policy's: tempered, and before top-k, top-p, penalties and masks.
+Validation may draw at another temperature, and its requests then have the ratio of the two.
 """
 
 from collections import deque
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from aligner.config.actor import RolloutConfig
+from aligner.config.actor import RolloutConfig, SamplingConfig
 from aligner.errors import NonFinite
 from aligner.generation.engine_api import Completion, GenerationRequest
 from aligner.generation.stopping import StopRule
@@ -32,7 +33,7 @@ class VllmSampler:
     def of(cls, ppo: RolloutConfig, policy: ModelFiles, stop: StopRule, max_length: int) -> "VllmSampler":
         return cls(ppo, stop, max_length, spare_tokens=range(policy.tokenizer.size, policy.vocab_size))
 
-    async def sample(self, replica: Replica, request: GenerationRequest) -> Completion:
+    async def sample(self, replica: Replica, request: GenerationRequest, sampling: SamplingConfig | None) -> Completion:
         """Our own rule says where the response ends, and vLLM's stop strings only save work.
 
         vLLM overlooks them before min_length, and decodes in its own way. If it stops too early, it is asked to go on.
@@ -43,7 +44,8 @@ class VllmSampler:
         seeds = np.random.default_rng(request.seed)
         max_length = request.limit(self.max_length)
         while True:
-            parameters = self._parameters(len(logprobs), max_length, int(seeds.integers(2**63)), banned)
+            seed = int(seeds.integers(2**63))
+            parameters = self._parameters(sampling or self.ppo.sampling_params, len(logprobs), max_length, seed, banned)
             for token, logprob in await _generate(replica, tokens, parameters):
                 if token in self.spare_tokens:  # there are more of them than a request can ban
                     banned.append(token)
@@ -55,11 +57,12 @@ class VllmSampler:
                     response = np.array(tokens[len(request.prompt) :], np.int64)
                     return Completion(response, np.array(logprobs, np.float32), reason or "length")
 
-    def _parameters(self, length_so_far: int, max_length: int, seed: int, banned: deque[int]) -> dict[str, object]:
-        sampling = self.ppo.sampling_params
+    def _parameters(
+        self, sampling: SamplingConfig, length_so_far: int, max_length: int, seed: int, banned: deque[int]
+    ) -> dict[str, object]:
         return {
             "seed": seed,
-            "temperature": 0.0 if sampling.use_greedy else 1.0,
+            "temperature": 0.0 if sampling.use_greedy else sampling.temperature / self.ppo.sampling_params.temperature,
             "top_k": sampling.top_k,
             "top_p": sampling.top_p or 1.0,
             "repetition_penalty": sampling.repetition_penalty,

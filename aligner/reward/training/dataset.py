@@ -3,12 +3,12 @@
 import logging
 import math
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from aligner.config.required import as_paths
+from aligner.config.data_sources import DataSource
 from aligner.config.reward_training import RewardTrainingConfig
 from aligner.data.columns import ColumnFinder
 from aligner.data.first_rules import FirstRulesFinder, SampleUpdate, warn_of_differences
+from aligner.data.folders import source_paths
 from aligner.data.holdout import held_out_indices, warn_of_held_out
 from aligner.data.preferences import (
     TextSample,
@@ -115,15 +115,16 @@ def _read_splits(
         default_arguments=start.template_arguments(files.tokenizer, data),
         trims_tables=not start.has_first_rules(data),
     )
-    train = _read_samples(config, files, finder, as_paths(data.data_prefix.train))
-    if not (config.trainer.rm.val_check_interval and data.data_prefix.validation):
+    train = _read_samples(config, files, finder, data.data_prefix.train_sources)
+    if not (config.trainer.rm.val_check_interval and data.data_prefix.validation_sources):
         return train, []
-    return train, _read_samples(config, files, finder, as_paths(data.data_prefix.validation))
+    return train, _read_samples(config, files, finder, data.data_prefix.validation_sources)
 
 
 def _read_samples(
-    config: RewardTrainingConfig, files: ModelFiles, finder: ColumnFinder, paths: list[Path]
+    config: RewardTrainingConfig, files: ModelFiles, finder: ColumnFinder, sources: list[DataSource]
 ) -> list[TextSample]:
+    paths = [path for source in sources for path in source_paths(source)]
     model = config.model
     tokenizer = files.tokenizer
     if model.reward_model_type == "regression":

@@ -19,7 +19,7 @@ from aligner.backends.interfaces import Row
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.load import load_config
-from aligner.critic.main import critic_spec
+from aligner.critic.spec import critic_spec
 from aligner.distributed.device import ComputeDevice
 from aligner.distributed.world import World
 from aligner.models.model_files import open_model
