@@ -3,6 +3,7 @@
 A pickle cannot serve: it holds the file names of a notebook's cells, random ids of classes, and sets in any order.
 """
 
+import copyreg
 import dis
 import hashlib
 import sys
@@ -58,7 +59,8 @@ def _parts(value: Any) -> list[object]:
         if (array := value.detach().numpy() if hasattr(value, "detach") else value.__array__()).dtype != object:
             return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
     with suppress(Exception):  # otherwise the type stands for the object
-        reduced = value.__reduce_ex__(4)
+        registered = copyreg.dispatch_table.get(type(value))
+        reduced = registered(value) if registered else value.__reduce_ex__(4)
         return [reduced] if isinstance(reduced, str) else [list(p) if isinstance(p, Iterator) else p for p in reduced]
     return []
 
