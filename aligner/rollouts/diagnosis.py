@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from aligner.config.value_types import FailureName
 from aligner.rollouts.metrics import Metrics
@@ -11,6 +10,7 @@ from aligner.rollouts.summarize import has_rewards
 
 _MIN_WINDOW_STEPS = 3
 _MAX_WINDOW_STEPS = 20
+_CRITIC_GRACE_STEPS = 20
 _NO_GRADIENT_NORM = 1e-6  # below this, a gradient is only rounding error
 
 
@@ -43,6 +43,18 @@ class _Windows:
         """The mean over the last window, or over all steps while there are fewer than a window holds."""
         return self._mean(name, start=max(0, self.steps - self._width))
 
+    def late_peak(self, name: str) -> tuple[float, int]:
+        """The highest value in the last window, and its step."""
+        return max((row[name], int(row["step"])) for row in self.rows[-self._width :] if name in row)
+
+    @property
+    def early_steps(self) -> str:
+        return _step_range(self.rows[: self._width])
+
+    @property
+    def late_steps(self) -> str:
+        return _step_range(self.rows[-self._width :])
+
     @property
     def _width(self) -> int:
         return max(_MIN_WINDOW_STEPS, min(_MAX_WINDOW_STEPS, self.steps // 3))
@@ -51,20 +63,24 @@ class _Windows:
         if start < 0:
             return math.nan
         values = [row[name] for row in self.rows[start : start + self._width] if name in row]
-        return fmean(values) if values else math.nan
+        return sum(values) / len(values) if values else math.nan  # fmean raises if it meets both infinities
+
+
+def _step_range(rows: Sequence[Metrics]) -> str:
+    return f"steps {int(rows[0]['step'])}-{int(rows[-1]['step'])}"
 
 
 def _reward_from_length(run: _Windows) -> str | None:
     gain = run.late("rollout/reward") - run.early("rollout/reward")
     before = run.early("rollout/length")
     now = run.late("rollout/length")
-    reward_per_token = fmean([run.early("rollout/reward_per_token"), run.late("rollout/reward_per_token")])
+    reward_per_token = (run.early("rollout/reward_per_token") + run.late("rollout/reward_per_token")) / 2
     gain_from_length = reward_per_token * (now - before)
     if gain > 0.25 * run.early("rollout/reward_std") and now > 1.25 * before and gain_from_length > 0.7 * gain:
         return (
-            f"The reward is rising with length alone: responses grew from {before:.0f} to {now:.0f} tokens, which "
-            f"accounts for most of the gain of {gain:.2f}. Read the rollouts, and check the reward model for a bias "
-            "towards long replies."
+            f"The reward is rising with length alone: responses grew from a mean of {before:.0f} tokens in "
+            f"{run.early_steps} to {now:.0f} in {run.late_steps}, which accounts for most of the gain of {gain:.2f}. "
+            "Read the rollouts, and check the reward model for a bias towards long replies."
         )
     return None
 
@@ -76,8 +92,9 @@ def _kl_running_away(run: _Windows) -> str | None:
     start_per_token = run.first("rollout/kl") / run.first("rollout/length")
     is_far = now / run.late("rollout/length") - start_per_token > 2
     if run.has_rewards and ((now > 15 and now > 2 * before) or is_far):
+        peak, step = run.late_peak("rollout/kl")
         return (
-            f"The KL is running away: it has reached {now:.1f} per response. Raise "
+            f"The KL is running away: it reached {peak:.1f} per response at step {step}. Raise "
             "trainer.ppo.initial_policy_kl_penalty or model.ppo.kl_loss_coef, or lower model.optim.lr."
         )
     return None
@@ -88,8 +105,8 @@ def _leaving_the_teacher(run: _Windows) -> str | None:
     now = run.late("rollout/kl") / run.late("rollout/length")
     if not run.has_rewards and now > 1.5 * before and now > before + 0.1:
         return (
-            f"The policy is moving away from its teacher: the KL per token rose from {before:.2f} to {now:.2f}. Lower "
-            "model.optim.lr."
+            f"The policy is moving away from its teacher: the KL per token rose from a mean of {before:.2f} in "
+            f"{run.early_steps} to {now:.2f} in {run.late_steps}. Lower model.optim.lr."
         )
     return None
 
@@ -102,18 +119,18 @@ def _entropy_collapse(run: _Windows) -> str | None:
         if not math.isnan(run.late("rollout/kl")):
             remedy = f"the KL penalty or {remedy}"
         return (
-            f"The entropy has collapsed from {before:.2f} to {now:.2f} per token, so the policy hardly varies its "
-            f"responses. Raise {remedy}, or lower model.optim.lr."
+            f"The entropy has collapsed from a mean of {before:.2f} per token in {run.early_steps} to {now:.2f} in "
+            f"{run.late_steps}, so the policy hardly varies its responses. Raise {remedy}, or lower model.optim.lr."
         )
     return None
 
 
 def _critic_not_learning(run: _Windows) -> str | None:
     explained = run.late("critic/explained_variance")
-    if run.steps >= 20 and explained < 0.05:
+    if run.steps >= _CRITIC_GRACE_STEPS and explained < 0.05:
         return (
-            f"The critic explains nothing: its explained variance is {explained:.2f}. Raise its model.optim.lr or "
-            "head_lr, set trainer.ppo.critic_warmup_steps, or use rloo or grpo, which need none."
+            f"The critic explains nothing: its explained variance averages {explained:.2f} in {run.late_steps}. Raise "
+            "its model.optim.lr or head_lr, set trainer.ppo.critic_warmup_steps, or use rloo or grpo, which need none."
         )
     return None
 
@@ -122,14 +139,14 @@ def _responses_truncated(run: _Windows) -> str | None:
     finished = run.late("rollout/finished")
     if finished < 0.5 and not math.isnan(run.late("rollout/turns")):
         return (
-            f"Most episodes are cut off: {finished:.0%} end in time. Raise model.encoder_seq_length, or lower "
-            "environment.max_turns or max_observation_tokens."
+            f"Most episodes are cut off: {finished:.0%} end in time in {run.late_steps}. Raise "
+            "model.encoder_seq_length, or lower environment.max_turns or max_observation_tokens."
         )
     if finished < 0.5:
         return (
-            f"Most responses are cut off: {finished:.0%} end by themselves. Raise model.ppo.length_params.max_length, "
-            "or set end_strings. If the task is a continuation of fixed length, set "
-            "exp_manager.ignore_failures=[truncation]."
+            f"Most responses are cut off: {finished:.0%} end by themselves in {run.late_steps}. Raise "
+            "model.ppo.length_params.max_length, or set end_strings. If the task is a continuation of fixed length, "
+            "set exp_manager.ignore_failures=[truncation]."
         )
     return None
 
@@ -191,6 +208,18 @@ class Diagnosis:
         self._rules = {name: rule for name, rule in _RULES.items() if name not in ignored}
         self._rows: list[Metrics] = []
         self.findings: dict[str, Finding] = {}  # by the name of the rule
+
+    @property
+    def steps_checked(self) -> int:
+        return len(self._rows)
+
+    @property
+    def steps_needed(self) -> int:
+        """Until this many steps are checked, some rule cannot see its failure yet."""
+        has_critic = any("critic/explained_variance" in row for row in self._rows)
+        if has_critic and "critic_not_learning" in self._rules:
+            return _CRITIC_GRACE_STEPS
+        return 2 * _MIN_WINDOW_STEPS
 
     def add(self, row: Metrics) -> list[str]:
         """Returns the messages of the failures that are seen for the first time at this step."""
