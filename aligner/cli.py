@@ -80,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
     page = commands.add_parser("report", help="write an HTML report on a run, or on several overlaid")
     page.add_argument("runs", metavar="RUN", nargs="+")
-    page.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: report.html in the first RUN")
+    page.add_argument(
+        "--output", "-o", type=Path, metavar="FILE", help="default: RUN/report.html, or ./overlay.html for several runs"
+    )
     page.set_defaults(action=_report)
 
     rollouts = commands.add_parser("rollouts", help="show the best, worst or chosen samples of a step")
@@ -236,7 +238,8 @@ def _report(arguments: argparse.Namespace) -> None:
     from aligner.report.find_run import actor_dir
     from aligner.report.page import write_page
 
-    target = arguments.output or Path(arguments.runs[0], "report.html")
+    default = Path(arguments.runs[0], "report.html") if len(arguments.runs) == 1 else Path("overlay.html")
+    target = arguments.output or default
     write_page([actor_dir(run) for run in arguments.runs], target)
     print(f"Wrote {printable(str(target))}")
 
