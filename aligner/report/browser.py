@@ -1,110 +1,116 @@
-"""The data of the page's rollout browser: a bounded sample of rollouts, with each token's text and numbers."""
+"""Chooses the rollouts that the page's browser offers. Each choice says what it is a sample of."""
 
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import TypedDict, TypeVar
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from aligner.report.rollout_text import best_first, rollout_facts
+from aligner.errors import counted
+from aligner.report.extremes import find_extremes
+from aligner.report.rollout_card import RolloutCard, card_size, load_tokenizer, rollout_card
+from aligner.report.rollout_text import best_first
+from aligner.report.run_view import RunView
 from aligner.rollouts.rollout import Rollout
-from aligner.storage.dumps import RolloutDumps
+from aligner.rollouts.summarize import has_rewards
 
 T = TypeVar("T")
-_MAX_STEPS = 10
-_MAX_ROLLOUTS_PER_STEP = 16
-_MAX_RESPONSE_TOKENS = 2048
-_MAX_PROMPT_CHARACTERS = 4000
-_CONTEXT_TOKENS = 6  # a token's text can depend on the tokens before it
-_MAX_TOKENS_PER_CHARACTER = 4  # a character has up to four bytes in UTF-8
+_EXTREMES = 5
+_MAX_STEPS = 50
+_MIN_STEPS = 3
+_WANTED_PER_STEP = 4  # fewer steps are offered, rather than fewer of each step's rollouts than this
+_MAX_PER_STEP = 32
+_VALIDATION_SHARE = 0.2  # of a training run's tokens
 
 
-class BrowserRollout(TypedDict):
-    """page.js reads these keys."""
-
-    about: str
-    prompt: str
-    response: str  # only if the run has no tokenizer
-    tokens: list[str]  # each response token's text, if the run has a tokenizer
-    more: bool  # whether the response goes on after these tokens
-    advantage: list[float]
-    kl: list[float]  # empty if the run has no reference
-    sampled: list[int]  # an episode's mask; otherwise empty
+class RolloutChoice(TypedDict):
+    key: str
+    label: str
+    note: str
+    cards: list[RolloutCard]
 
 
-class BrowserStep(TypedDict):
-    step: int
-    count: int  # of all the step's rollouts
-    rollouts: list[BrowserRollout]
+class BrowserData(TypedDict):
+    """scripts/rollout_browser.js reads these keys."""
+
+    note: str
+    choices: list[RolloutChoice]
 
 
-def browser_steps(folder: Path, dumps: RolloutDumps) -> list[BrowserStep]:
-    """Steps spread evenly over the run, each with rollouts spread evenly from the best to the worst."""
-    tokenizer = _load_tokenizer(folder)
-    steps = []
-    for step in _evenly_spaced(dumps.steps(), _MAX_STEPS):
-        batch = dumps.read_if_whole(step)  # a run in progress may have just pruned it
-        if batch is None:
-            continue
-        ranked = best_first(batch)
-        rollouts = [_browser_rollout(rollout, tokenizer) for rollout in _evenly_spaced(ranked, _MAX_ROLLOUTS_PER_STEP)]
-        steps.append(BrowserStep(step=step, count=len(ranked), rollouts=rollouts))
-    return steps
+def browser_data(run: RunView, max_tokens: int) -> BrowserData:
+    """`max_tokens` is roughly how many the page may hold of this run, besides its best and worst rollouts."""
+    chooser = _RolloutChooser(run)
+    steps = run.dumps.steps()
+    validation_tokens = _VALIDATION_SHARE * max_tokens if steps else max_tokens
+    step_choices = list(chooser.steps(steps, max_tokens - validation_tokens))
+    choices = [*chooser.extremes(), *step_choices, *chooser.last_validation(validation_tokens)]
+    notes = []
+    if len(step_choices) < len(steps):
+        notes.append(
+            f"A sample of {len(step_choices)} of the {len(steps):,} steps that have dumps is offered. "
+            "`aligner rollouts RUN --step N` shows any of them."
+        )
+    if chooser.tokenizer is None:
+        notes.append("The run has no tokenizer.json, so tokens are not coloured.")
+    return BrowserData(note=" ".join(notes), choices=choices)
 
 
-def prompt_excerpt(prompt: str) -> str:
-    return prompt if len(prompt) <= _MAX_PROMPT_CHARACTERS else "…" + prompt[-_MAX_PROMPT_CHARACTERS:]
+class _RolloutChooser:
+    def __init__(self, run: RunView) -> None:
+        self._run = run
+        self.tokenizer = load_tokenizer(run.folder)
+
+    def extremes(self) -> Iterator[RolloutChoice]:
+        by_reward = has_rewards(self._run.rows)
+        found = find_extremes(self._run.dumps, by_reward, _EXTREMES)
+        if found is None:
+            return
+        measure = "reward" if by_reward else "KL per token"
+        searched = f"the {found.ranked:,} training rollouts in the dumps of steps {found.steps[0]} to {found.steps[-1]}"
+        for key, extreme in (("best", found.best), ("worst", found.worst)):
+            cards = [rollout_card(step, rollout, self.tokenizer) for step, rollout in extreme.rollouts]
+            note = f"The {len(cards)} {key} by {measure}, of {searched}."
+            if extreme.ties > len(cards):
+                note += f" {extreme.ties:,} tie for the {key}, and these are the latest."
+            yield RolloutChoice(key=key, label=f"{key.capitalize()} of the run", note=note, cards=cards)
+
+    def steps(self, steps: list[int], max_tokens: float) -> Iterator[RolloutChoice]:
+        sizes = [_mean_size(batch) for batch in self._run.dumps.first_and_last().values()]
+        if not sizes:
+            return
+        affordable = int(max_tokens / (_WANTED_PER_STEP * max(sizes)))
+        chosen = _evenly_spaced(steps, min(_MAX_STEPS, max(_MIN_STEPS, affordable)))
+        for step in chosen:
+            if batch := self._run.dumps.read_if_whole(step):  # a run in progress may have just pruned it
+                count = min(_MAX_PER_STEP, int(max_tokens / len(chosen) / _mean_size(batch)))
+                yield self._sample(f"Step {step}", step, batch, count)
+
+    def last_validation(self, max_tokens: float) -> Iterator[RolloutChoice]:
+        if not self._run.validations:
+            return
+        step = max(self._run.validations)
+        by_source = defaultdict(list)
+        for rollout in self._run.validations[step]:
+            by_source[rollout.source].append(rollout)
+        title = "Responses" if self._run.is_evaluation else f"Validation at step {step}"
+        for source, batch in by_source.items():
+            label = f"{title}: {source}" if len(by_source) > 1 else title
+            yield self._sample(label, step, batch, int(max_tokens / len(by_source) / _mean_size(batch)))
+
+    def _sample(self, label: str, step: int, batch: list[Rollout], count: int) -> RolloutChoice:
+        chosen = _evenly_spaced(best_first(batch), max(2, count))
+        note = f"All {counted(len(batch), 'rollout')}."
+        if len(chosen) < len(batch):
+            note = f"A sample of {len(chosen)} of {len(batch):,} rollouts: the best, the worst and even ranks between."
+        cards = [rollout_card(step, rollout, self.tokenizer) for rollout in chosen]
+        return RolloutChoice(key=label, label=label, note=note, cards=cards)
+
+
+def _mean_size(batch: Sequence[Rollout]) -> float:
+    return fmean(card_size(rollout) for rollout in batch)
 
 
 def _evenly_spaced(items: list[T], max_count: int) -> list[T]:
     positions = np.linspace(0, len(items) - 1, min(max_count, len(items)))
     return [items[round(position)] for position in positions]
-
-
-def _load_tokenizer(folder: Path) -> Tokenizer | None:
-    for path in (folder / "tokenizer.json", folder / "model/tokenizer.json"):
-        try:
-            return Tokenizer.from_file(str(path))
-        except Exception:  # tokenizers raises nothing more specific
-            continue
-    return None
-
-
-def _browser_rollout(rollout: Rollout, tokenizer: Tokenizer | None) -> BrowserRollout:
-    return BrowserRollout(
-        about=" · ".join([f"id {rollout.id}", *rollout_facts(rollout)]),
-        prompt=prompt_excerpt(rollout.prompt),
-        response=rollout.response if tokenizer is None else "",
-        tokens=[] if tokenizer is None else _token_texts(rollout, tokenizer),
-        more=rollout.response_length > _MAX_RESPONSE_TOKENS,
-        advantage=_rounded(rollout.advantages),
-        kl=[] if rollout.kl is None else _rounded(rollout.logprobs - rollout.ref_logprobs),
-        sampled=rollout.sampled[:_MAX_RESPONSE_TOKENS].astype(int).tolist() if rollout.is_episode else [],
-    )
-
-
-def _rounded(per_token: np.ndarray) -> list[float]:
-    return np.nan_to_num(per_token[:_MAX_RESPONSE_TOKENS].astype(np.float64)).round(3).tolist()
-
-
-def _token_texts(rollout: Rollout, tokenizer: Tokenizer) -> list[str]:
-    """The text that each response token adds. A character that takes several tokens belongs to the last of them."""
-    tokens = rollout.tokens.tolist()
-
-    def decode(start: int, end: int) -> str:
-        return tokenizer.decode(tokens[start:end], skip_special_tokens=False)
-
-    texts = []
-    start = rollout.prompt_length  # the first token whose text is not in `texts` yet
-    last_end = min(len(tokens), rollout.prompt_length + _MAX_RESPONSE_TOKENS)
-    for end in range(rollout.prompt_length + 1, last_end + 1):
-        context_start = max(0, start - _CONTEXT_TOKENS)
-        before = decode(context_start, start)
-        after = decode(context_start, end)
-        ends_mid_character = after.endswith("\ufffd")
-        if ends_mid_character and end - start < _MAX_TOKENS_PER_CHARACTER and end < len(tokens):
-            texts.append("")
-            continue
-        texts.append(after[len(before) :] if after.startswith(before) else decode(start, end))
-        start = end
-    return texts

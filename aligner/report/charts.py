@@ -1,139 +1,107 @@
-"""Turns metrics into the coordinates that the page's template draws in SVG.
-
-A plotting library would have to be installed, or embedded in the page, for what are a few lines and ticks.
-"""
+"""Chooses the page's charts, and the metrics that each one draws. scripts/chart.js draws them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
-from statistics import fmean
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TypedDict
 
-from aligner.rollouts.metrics import Metrics
+from aligner.report.metric_names import MetricName, is_standard_error, join_name, pass_k, split_name
+from aligner.report.run_view import RunView
 
-# A chart's size, and the margins around its plot area.
-WIDTH = 360
-HEIGHT = 190
-LEFT = 46
-RIGHT = 12
-TOP = 8
-BOTTOM = 22
-
-_MAX_POINTS = 400
-_MAX_TICK_INTERVALS = 5
 # Each chart's title, its training metric and its validation metric. The charts of the reward come before these.
 _CHARTS = (
-    ("Reward after shaping", "rollout/shaped_reward", None),
-    ("Share of groups dropped", "rollout/dropped_share", None),
+    ("Reward after shaping", "rollout/shaped_reward", ""),
+    ("Share of groups dropped", "rollout/dropped_share", ""),
     ("KL per response", "rollout/kl", "val/kl"),
-    ("KL loss per token", "actor/kl_loss", None),
-    ("KL penalty", "actor/kl_penalty", None),
+    ("KL loss per token", "actor/kl_loss", ""),
+    ("KL penalty", "actor/kl_penalty", ""),
     ("Response length in tokens", "rollout/length", "val/length"),
+    ("Share finished", "rollout/finished", "val/finished"),
     ("Turns per episode", "rollout/turns", "val/turns"),
     ("Tool calls per episode", "rollout/tool_calls", "val/tool_calls"),
     ("Share of valid calls", "rollout/valid_calls", "val/valid_calls"),
-    ("Seconds waited for the environment", "time/wait_environment", None),
-    ("Entropy per token", "actor/entropy", None),
-    ("Clip fraction", "actor/clip_fraction", None),
+    ("Seconds waited for the environment", "time/wait_environment", ""),
+    ("Entropy per token", "actor/entropy", ""),
+    ("Gradient norm", "actor/grad_norm", ""),
+    ("Clip fraction", "actor/clip_fraction", ""),
     ("Sampler's gap per token", "rollout/sampler_gap", "val/sampler_gap"),
-    ("Critic's explained variance", "critic/explained_variance", None),
+    ("Critic's explained variance", "critic/explained_variance", ""),
     ("Loss", "train/loss", "val/loss"),
     ("Accuracy", "train/accuracy", "val/accuracy"),
 )
+_PER_SET = {
+    "kl": "KL per response",
+    "length": "Response length in tokens",
+    "finished": "Share finished",
+    "share": "Share of the step",
+}
 
 
-@dataclass(frozen=True)
-class Series:
-    run: int  # its index, which sets the colour
-    is_validation: bool
-    points: list[tuple[float, float, str]]  # x, y and the tooltip
+class ChartLine(TypedDict):
+    """Each run that has the metric draws one."""
+
+    kind: str  # "training" or "validation"
+    metrics: list[str]  # at each step, the first of these that the run logged
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(TypedDict):
     title: str
-    series: list[Series]
-    x_ticks: list[tuple[float, str]]  # the position and the label
-    y_ticks: list[tuple[float, str]]
+    data_set: str
+    lines: list[ChartLine]
 
 
-class _Curve(NamedTuple):
-    run: int
-    is_validation: bool
-    points: list[tuple[float, float]]  # the step and the value
-
-
-def build_charts(runs: Sequence[list[Metrics]]) -> list[Chart]:
+def choose_charts(runs: Sequence[RunView]) -> list[Chart]:
     """A chart is left out if no run has its metrics."""
+    if all(run.is_evaluation for run in runs):
+        return []
+    logged = {name for run in runs for name in run.metric_names}
+    names = [split for name in logged if not is_standard_error(name, logged) and (split := split_name(name))]
     charts = []
-    for title, train_metric, validation_metric in (*_reward_charts(runs), *_CHARTS):
-        curves = []
-        for run, rows in enumerate(runs):
-            curves.append(_Curve(run, is_validation=False, points=_points(rows, train_metric)))
-            if validation_metric:
-                curves.append(_Curve(run, is_validation=True, points=_points(rows, validation_metric)))
-        curves = [curve for curve in curves if curve.points]
-        if curves:
-            charts.append(_chart(title, curves))
+    for data_set in sorted({""} | {name.data_set for name in names}):
+        own_names = [name for name in names if name.data_set == data_set]
+        for title, training, validation in _candidates(runs, data_set, own_names):
+            lines = [
+                ChartLine(kind="training", metrics=_with_dropped_groups_first(training)),
+                ChartLine(kind="validation", metrics=[validation]),
+            ]
+            lines = [line for line in lines if logged.intersection(line["metrics"])]
+            if len(runs) > 1 and len(lines) > 1:  # two lines for each of several runs could not be told apart
+                charts += [Chart(title=f"{title} ({line['kind']})", data_set=data_set, lines=[line]) for line in lines]
+            elif lines:
+                charts.append(Chart(title=title, data_set=data_set, lines=lines))
     return charts
 
 
-def _reward_charts(runs: Sequence[list[Metrics]]) -> list[tuple[str, str, str]]:
-    """The total, and each of its parts. A part that always equals the total would only repeat that chart."""
-    parts = set()
-    for row in chain.from_iterable(runs):
-        for name, value in row.items():
-            prefix, _, part = name.partition("/reward/")
-            if part and not math.isclose(value, row.get(f"{prefix}/reward", math.nan), rel_tol=1e-5, abs_tol=1e-6):
-                parts.add(part)
-    part_charts = [(f"Reward: {part}", f"rollout/reward/{part}", f"val/reward/{part}") for part in sorted(parts)]
-    return [("Reward", "rollout/reward", "val/reward"), *part_charts]
+def _candidates(runs: Sequence[RunView], data_set: str, names: list[MetricName]) -> Iterator[tuple[str, str, str]]:
+    titles = {"reward": "Reward"}
+    parts = {name.quantity for name in names if name.quantity.startswith("reward/")}
+    for part in sorted(parts):
+        if _differs_from_total(runs, data_set, part):
+            titles[part] = f"Reward: {part.removeprefix('reward/')}"
+    ks = sorted({k for name in names if (k := pass_k(name.quantity))})
+    if max(ks, default=1) > 1 or any(run.is_evaluation for run in runs):
+        titles |= {f"pass@{k}": f"pass@{k}" for k in ks}
+    if data_set:
+        titles |= _PER_SET
+    for quantity, title in titles.items():
+        full_title = f"{data_set} · {title}" if data_set else title
+        yield full_title, join_name("rollout", data_set, quantity), join_name("val", data_set, quantity)
+    if not data_set:
+        yield from _CHARTS
 
 
-def _chart(title: str, curves: list[_Curve]) -> Chart:
-    last_step = max(1, *(step for curve in curves for step, _ in curve.points))
-    values = [value for curve in curves for _, value in curve.points]
-    value_ticks = _ticks(min(values), max(values))
-    step_ticks = [step for step in _ticks(0, max(4, last_step)) if step <= last_step and step == int(step)]
-
-    def x(step: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * step / last_step, 1)
-
-    def y(value: float) -> float:
-        span = value_ticks[-1] - value_ticks[0]
-        return round(HEIGHT - BOTTOM - (HEIGHT - TOP - BOTTOM) * (value - value_ticks[0]) / span, 1)
-
-    series = []
-    for curve in curves:
-        points = [(x(step), y(value), f"step {step:.0f}: {value:.4g}") for step, value in curve.points]
-        series.append(Series(curve.run, curve.is_validation, points))
-    return Chart(
-        title,
-        series,
-        x_ticks=[(x(step), f"{step:.0f}") for step in step_ticks],
-        y_ticks=[(y(value), f"{value:.4g}") for value in value_ticks],
-    )
+def _differs_from_total(runs: Sequence[RunView], data_set: str, part: str) -> bool:
+    """A part that always equals the total would only repeat that chart."""
+    for phase in ("rollout", "val"):
+        name = join_name(phase, data_set, part)
+        total = join_name(phase, data_set, "reward")
+        rows = (row for run in runs for row in run.rows if name in row)
+        if any(not math.isclose(row[name], row.get(total, math.nan), rel_tol=1e-5, abs_tol=1e-6) for row in rows):
+            return True
+    return False
 
 
-def _points(rows: list[Metrics], metric: str) -> list[tuple[float, float]]:
-    """In a long run, consecutive steps are averaged, and the mean is drawn at the last of them."""
-    rows = [row for row in rows if metric in row and math.isfinite(row[metric])]
-    window_size = max(1, math.ceil(len(rows) / _MAX_POINTS))
-    windows = [rows[start : start + window_size] for start in range(0, len(rows), window_size)]
-    return [(window[-1]["step"], fmean(row[metric] for row in window)) for window in windows]
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that span the range."""
-    if high - low < 1e-4 * max(1, abs(high)):  # a flat curve still needs an axis
-        if -1e-4 < low < 1:
-            low = 0
-            high = 1
-        else:
-            low -= abs(low) / 10
-            high += abs(high) / 10
-    power_of_ten = 10 ** math.floor(math.log10((high - low) / 4))
-    spacings = [power_of_ten * factor for factor in (1, 2, 5, 10, 20)]
-    spacing = next(spacing for spacing in spacings if (high - low) / spacing <= _MAX_TICK_INTERVALS)
-    return [i * spacing for i in range(math.floor(low / spacing), math.ceil(high / spacing) + 1)]
+def _with_dropped_groups_first(metric: str) -> list[str]:
+    """Under dynamic sampling, the reward of the groups that were kept hides most of the progress."""
+    if metric == "rollout/reward" or metric.startswith("rollout/reward/"):
+        return [metric.replace("reward", "reward_before_dropping", 1), metric]
+    return [metric]

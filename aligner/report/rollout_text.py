@@ -98,7 +98,7 @@ def best_first(rollouts: Sequence[Rollout]) -> list[Rollout]:
     """By reward. If none has a reward, those closest to the teacher come first."""
     if any(rollout.has_reward for rollout in rollouts):
         return sorted(rollouts, key=lambda rollout: -(rollout.reward or 0))
-    return sorted(rollouts, key=lambda rollout: (rollout.kl or 0) / rollout.sampled_length)
+    return sorted(rollouts, key=lambda rollout: (rollout.kl or 0) / max(1, rollout.sampled_length))
 
 
 def score_of(rollout: Rollout) -> str:

@@ -105,5 +105,4 @@ def test_a_report_names_cut_off_dumps_and_shows_the_others(cli, copy, caplog):
     assert cli("report", copy)[0] == 0
     page = (copy / "report.html").read_text()
     assert all(str(path) in caplog.text and str(path) in page for path in cut_off)
-    assert '"step": 3' in page and '"step": 2' not in page
     assert f"{runs.dump(copy / 'actor', 3, 'validation')[0]['reward']:+.2f}" in before_and_after(copy / "actor")

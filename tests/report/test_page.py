@@ -1,148 +1,114 @@
 import json
-import os
-import re
 import shutil
 from dataclasses import replace
 
-import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.select import Select
+from selenium.webdriver.common.keys import Keys
 
 from aligner.cli import main
-from aligner.report.page import write_page
-from aligner.rollouts.diagnosis import Diagnosis
-from aligner.rollouts.summarize import without_rewards
 from aligner.storage.dumps import RolloutDumps
-from aligner.storage.full_disk import SpaceWait
-from aligner.storage.metrics_writer import MetricsWriter
+from benchmarks.report_size import write_long_run
+from tests.report.made_runs import healthy, healthy_rows, make_run, rollout
 from tests.support import runs
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{ 7*7 }} &amp;"
 
 
-def healthy(step):
-    return {
-        "step": step,
-        "rollout/reward": step / 30,
-        "rollout/reward_std": 0.5,
-        "rollout/reward_per_token": 0.001,
-        "rollout/length": 40 + step,
-        "rollout/kl": step / 3,
-        "rollout/finished": 0.9,
-        "actor/entropy": 2 - step / 60,
-        "actor/grad_norm": 0.0 if step == 9 else 0.3,  # with sparse rewards, a single step may have no gradient
-        "critic/explained_variance": step / 60,
-    }
-
-
-FAILURES = {
-    "with length alone": lambda step: {"rollout/reward_per_token": 1 / 30},
-    "KL is running away": lambda step: {"rollout/kl": 1.15**step},
-    "entropy has collapsed": lambda step: {"actor/entropy": 2 * 0.85**step},
-    "critic explains nothing": lambda step: {"critic/explained_variance": 0.01},
-    "Most responses are cut off": lambda step: {"rollout/finished": 0.2},
-    "Most episodes are cut off": lambda step: {"rollout/finished": 0.2, "rollout/turns": 3.0},
-    "Every tool call fails": lambda step: {"rollout/valid_calls": 0.0},
-    "gets no gradient": lambda step: {"actor/grad_norm": 1e-9},
-    "the reward teaches nothing": lambda step: {"rollout/reward_std": 0.0},
-}
-
-
-@pytest.mark.parametrize("failure", [None, *FAILURES])
-def test_each_failure_is_reported_once_in_the_log_and_the_report_with_no_false_alarm(tmp_path, caplog, failure):
-    diagnosis = Diagnosis()
-    writer = MetricsWriter(tmp_path, SpaceWait(0))
-    writer.rewind(-1)
-    for step in range(1, 31):
-        row = healthy(step)
-        if failure:
-            row |= FAILURES[failure](step)
-        diagnosis.add(row)
-        writer.add(row)
-    for messages in (caplog.messages, [finding.message for finding in diagnosis.findings.values()]):
-        assert [failure in message for message in messages] == ([True] if failure else [])
-
-
-@pytest.mark.parametrize(("slope", "expected"), [(-0.1, []), (0.2, ["leaving_the_teacher"])])
-def test_with_no_rewards_a_distant_and_sharp_teacher_is_no_failure_but_leaving_it_is(slope, expected):
-    diagnosis = Diagnosis()
-    for step in range(1, 31):
-        kl = {"rollout/kl": 40 * (4 + slope * step), "rollout/length": 40}
-        diagnosis.add(without_rewards(healthy(step)) | kl | {"actor/entropy": 2 * 0.85**step})
-    assert list(diagnosis.findings) == expected
-
-
-def test_each_part_of_the_reward_has_a_curve_of_all_the_groups_that_were_scored(tmp_path):
-    parts = {"rollout/reward/math": 0.5, "rollout/reward_before_dropping/math": 0.125, "val/reward/<b>/key": 3}
-    others = {"rollout/shaped_reward": 1, "rollout/dropped_share": 0.5, "actor/kl_loss": 1, "actor/kl_penalty": 1}
-    rows = [
-        {"step": 1, "rollout/reward": 0.5, "rollout/reward_before_dropping": 0.25} | parts | others,
-        {"step": 2, "rollout/reward": 2, "rollout/reward/total": 2},
-    ]
-    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    write_page([tmp_path], tmp_path / "page.html")
-    figures = re.findall(r"<figcaption>(.*?)<.*?<title>(.*?)<", (tmp_path / "page.html").read_text(), re.DOTALL)
-    assert dict(figures) == {
-        "Reward": "step 1: 0.25",
-        "Reward: &lt;b&gt;/key": "step 1: 3",
-        "Reward: math": "step 1: 0.125",
-        "Reward after shaping": "step 1: 1",
-        "Share of groups dropped": "step 1: 0.5",
-        "KL loss per token": "step 1: 1",
-        "KL penalty": "step 1: 1",
-    }
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*flags.split(), "disable-sync"]:
-        options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
-
-
-def test_the_page_overlays_runs_and_keeps_model_text_as_text(unbroken, browser, tmp_path):
+def test_the_page_overlays_real_runs_loads_nothing_and_keeps_users_text_as_text(unbroken, page, tmp_path):
     other = shutil.copytree(unbroken / "actor", tmp_path / "<b>other")
     for dumps in (RolloutDumps(other / "rollouts"), RolloutDumps(other / "validation")):
-        dumps.write(6, [replace(rollout, prompt=MARKUP, response=MARKUP) for rollout in dumps.read(6)])
-    rows = (healthy(step) | {"rollout/finished": 0} for step in range(1, 7))
+        for step in dumps.steps():
+            dumps.write(step, [replace(each, prompt=MARKUP, response=MARKUP) for each in dumps.read(step)])
+    rows = (healthy(step) | {"rollout/finished": 0, f"rollout/reward/{MARKUP}": 7} for step in range(1, 7))
     (other / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 7, "ro')
-    assert main(["report", str(unbroken), str(other), "-o", str(tmp_path / "page.html")]) == 0
-    browser.get((tmp_path / "page.html").as_uri())
+    (other / "config.yaml").write_text(json.dumps({"model": {"seed": MARKUP}}))
+    assert main(["report", str(unbroken), str(other), "-o", str(page.path)]) == 0
+    page.load()
+    assert "<b>other From step 3. Most responses are cut off" in page.texts(".finding")[-1]
+    assert "Generate" in page.text("#time")
+    assert f"Reward: {MARKUP}" in page.titles() and MARKUP in page.texts("#settings td")
 
-    def texts(selector):
-        return [element.get_property("textContent") for element in browser.find_elements(By.CSS_SELECTOR, selector)]
-
-    assert len(texts("figure")) == 6 and len(texts("figure:first-child polyline")) == 2
-    assert "<b>other From step 3. Most responses are cut off" in texts(".finding")[-1]
-    assert "Generate" in texts("#time")[0] and MARKUP in texts("#before-and-after .text")
-
-    Select(browser.find_element(By.ID, "step")).select_by_visible_text("5")
+    page.select("choice", "Step 5")
     best = max(runs.dump(unbroken / "actor", 5), key=lambda row: row["reward"])
-    tokens = texts("article:first-child .token")
-    assert len(tokens) == len(best["advantages"])
-    assert "".join(tokens).removesuffix("</s>").endswith(best["response"][-1:])
-    tooltip = browser.find_element(By.CSS_SELECTOR, "article:first-child .token").get_attribute("title")
-    assert f"advantage {round(best['advantages'][0], 3)}," in tooltip
-    colours = browser.find_element(By.ID, "rollouts").get_attribute("innerHTML")
-    Select(browser.find_element(By.ID, "colour")).select_by_value("kl")
-    assert browser.find_element(By.ID, "rollouts").get_attribute("innerHTML") != colours
-    Select(browser.find_element(By.ID, "run")).select_by_index(1)
-    assert set(texts("article .prompt")) == {MARKUP} and not texts("img") and browser.title != "ran"
-    assert browser.get_log("browser") == []
-    assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+    assert len(page.texts("#rollouts article:first-child .token")) == len(best["advantages"])
+    page.find("#rollouts .response").send_keys(Keys.HOME)
+    assert f"advantage {best['advantages'][0]:.4g}," in page.text(".token-numbers")
+
+    page.select("run", "<b>other")
+    page.select("compared", "<b>other")
+    assert set(page.texts("#rollouts .prompt")) == set(page.texts("#changes .text")) == {MARKUP}
+    assert not page.texts("img") and page.browser.title != "ran"
+    assert page.run("return performance.getEntriesByType('resource')") == []
+    policy = page.find("meta[http-equiv]").get_attribute("content")
+    assert policy.startswith("default-src 'none';") and "unsafe" not in policy.partition("script-src")[2]
 
 
-def test_a_run_that_has_taken_no_step_has_a_report(unbroken, tmp_path):
-    shutil.copy(unbroken / "actor/run.json", tmp_path)
-    (tmp_path / "metrics.jsonl").touch()
-    assert main(["report", str(tmp_path)]) == 0 and "No step has been taken" in (tmp_path / "report.html").read_text()
+def test_a_report_of_10000_steps_is_under_10_mb_and_gives_any_steps_exact_values(page, tmp_path):
+    run = tmp_path / "long"
+    write_long_run(run, steps=10_000, rollouts=8, response_tokens=512)
+    page.show(run)
+    assert page.path.stat().st_size < 10_000_000
+    rows = runs.metrics(run)
+    assert len(rows[1]) > 50
+    page.find("#values summary").click()
+    for step in (0, 1, 4999, 7350, 10_000):
+        page.type("step", step)
+        heading, *values = page.table("#values table")
+        assert heading[0] == f"Step {step}"
+        assert {"step": step} | {name: float(text) for name, text in values} == rows[step]
+    assert "A sample of 50 of the 10,000 steps" in page.text("#sample")
+
+
+def test_controls_and_what_they_show_agree_after_back(page, tmp_path):
+    batches = {step: [rollout(step, step)] for step in (1, 2, 3)}
+    page.show(*(make_run(tmp_path / name, healthy_rows(30), batches) for name in "ab"))
+    choices = {"run": "b", "choice": "Step 2", "colour": "KL", "smooth": "mean of 10 steps"}
+    for name, label in choices.items():
+        page.select(name, label)
+    page.type("from", 10)
+    page.find("#legend button").click()
+    shown = page.find("#rollouts").get_attribute("innerHTML")
+    page.run("window.beforeLeaving = true")
+    (tmp_path / "elsewhere.html").write_text("<!doctype html>")
+    page.browser.get((tmp_path / "elsewhere.html").as_uri())
+    page.browser.back()
+    page.wait_until_ready()
+    assert page.run("return window.beforeLeaving") is None
+    assert {name: page.text(f"#{name} option:checked") for name in choices} == choices
+    assert page.find("#rollouts").get_attribute("innerHTML") == shown and page.text(".about").startswith("step 2 ")
+    page.point_at("KL per response", 12)
+    assert page.zoom_range() == [10, 30] and page.readout() == ("Step 12", {"b, training": "4 (mean 2.5)"})
+
+
+def test_nothing_is_clipped_in_a_narrow_window(page, tmp_path):
+    rows = [row | {"val/reward": 1 / 3, "val/reward_stderr": 0.01, "time/step": 1} for row in healthy_rows(30)]
+    batch = [rollout(0, 1, "x" * 300, "y" * 300)]
+    folders = [
+        make_run(
+            tmp_path / (name * 70), rows, {1: batch}, {0: batch, 30: batch}, settings={"a.long_key" * 6: name * 80}
+        )
+        for name in "ab"
+    ]
+    page.show(*folders)
+    page.resize(360)
+    clipped = """
+        const width = document.documentElement.clientWidth;
+        return [...document.querySelectorAll("body *:not(#values *)")]
+          .filter(e => e.getBoundingClientRect().right > width || e.scrollWidth > e.clientWidth + 1 && e.matches("div"))
+          .map(e => e.outerHTML.slice(0, 80))"""
+    page.wait_for(lambda: page.find("canvas").size["width"] < 360)
+    page.point_at("KL per response", 30)
+    assert page.readout()[0] == "Step 30" and page.run(clipped) == []
+
+
+def test_a_run_that_has_taken_no_step_has_a_report(page, tmp_path):
+    page.show(make_run(tmp_path / "a", []))
+    assert "No step has been taken" in page.text("#curves") and "none of" not in page.text("#findings")
+
+
+def test_a_reward_model_run_has_its_curves_and_no_rollouts(page, tmp_path):
+    rows = [{"step": step, "train/loss": 1 / step, "train/accuracy": 0.5, "time/step": 1} for step in (1, 2)]
+    rows[1] |= {"val/loss": 0.625, "val/accuracy": 0.75}
+    page.show(make_run(tmp_path / "a", rows))
+    assert page.titles() == ["Loss", "Accuracy"] and page.text("#findings") == ""
+    assert page.table("#validation table") == [["Run", "Step", "Accuracy", "Loss"], ["a", "2", "0.75", "0.625"]]
+    assert not page.find("#browser").is_displayed() and not page.find("#before-and-after").is_displayed()
