@@ -100,7 +100,7 @@ class _RolloutChooser:
 
     def _sample(self, label: str, step: int, batch: list[Rollout], count: int) -> RolloutChoice:
         chosen = _evenly_spaced(best_first(batch), max(2, count))
-        note = f"All {counted(len(batch), 'rollout')}."
+        note = f"The whole set of {counted(len(batch), 'rollout')}."
         if len(chosen) < len(batch):
             note = f"A sample of {len(chosen)} of {len(batch):,} rollouts: the best, the worst and even ranks between."
         cards = [rollout_card(step, rollout, self.tokenizer) for rollout in chosen]

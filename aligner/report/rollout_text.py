@@ -116,7 +116,7 @@ def rollout_facts(rollout: Rollout) -> list[str]:
         facts.append(f"reward {rollout.reward:.3f}" + (f" ({listed})" if len(parts) > 1 else ""))
     if rollout.kl is not None:
         facts.append(f"KL {rollout.kl:.2f}")
-    facts.append(f"{rollout.sampled_length} tokens")
+    facts.append(counted(rollout.sampled_length, "token"))
     facts += _episode_facts(rollout) if rollout.is_episode else ["finished" if rollout.finished else "cut off"]
     if rollout.source is not None:
         facts.append(f"row {rollout.row} of {rollout.source}")

@@ -98,7 +98,7 @@ def test_export_warns_of_a_step_that_is_worse_than_the_start(cli, copy, tmp_path
     assert ("is worse than step 0" in caplog.text) == warns
 
 
-def test_a_report_names_cut_off_dumps_and_shows_the_others(cli, copy, caplog):
+def test_a_report_names_cut_off_dumps(cli, copy, caplog):
     cut_off = [copy / "actor/rollouts/step_000002.parquet", copy / "actor/validation/step_000006.parquet"]
     for path in cut_off:
         path.write_bytes(path.read_bytes()[:100])

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.keys import Keys
@@ -32,10 +34,10 @@ def test_past_400_steps_a_point_is_that_steps_own_value_and_a_mean_is_called_one
 
 def test_a_readout_names_the_run_and_gives_training_beside_validation(page, long_run):
     page.show(long_run)
+    page.point_at("Reward", 203)  # about a pixel away
+    assert page.readout() == ("Step 200", {"a, training": "27", "a, validation": "27.5 ± 0.25"})
     page.type("from", 190)
     page.type("to", 210)
-    page.point_at("Reward", 200)
-    assert page.readout() == ("Step 200", {"a, training": "27", "a, validation": "27.5 ± 0.25"})
     page.point_at("Reward", 201)
     assert page.readout() == ("Step 201", {"a, training": "64", "a, validation": "27.5 ± 0.25 at step 200"})
 
@@ -89,6 +91,20 @@ def test_a_chart_can_be_read_as_a_table(page, long_run):
     assert page.table("dialog table")[1][0] == "201"
 
 
+def test_charts_with_nothing_to_draw_raise_no_error_and_recover(page, tmp_path):
+    rows = [row | {"actor/entropy": math.nan} for row in healthy_rows(30)]
+    rows[0]["val/reward"] = 0.5
+    page.show(*(make_run(tmp_path / name, rows) for name in "ab"))
+    page.type("from", 20)
+    page.point_at("Reward (validation)", 25)
+    assert page.readout() == ("Step 1", {"a, validation": "0.5", "b, validation": "0.5"})
+    for number in (1, 2, 1):
+        page.find(f"#legend button:nth-child({number})").click()
+    page.select("smooth", "mean of 100 steps")
+    page.point_at("Entropy per token", 25)
+    assert page.readout() == ("Step 25", {"a, training": "NaN"})
+
+
 def test_each_part_of_the_reward_has_a_curve_of_all_the_groups_that_were_scored(page, tmp_path):
     parts = {"rollout/reward/math": 0.5, "rollout/reward_before_dropping/math": 0.125, "val/reward/<b>/key": 3}
     others = {"rollout/shaped_reward": 1, "rollout/dropped_share": 0.5, "actor/kl_loss": 1, "actor/kl_penalty": 1}
@@ -117,7 +133,7 @@ def test_sets_have_their_own_charts_and_standard_errors_are_not_taken_for_parts(
     page.chart("Reward").send_keys(Keys.HOME)
     assert dict(zip(page.titles(), page.texts(".at-step"), strict=True)) == {
         "Reward": "step 1 · validation 1",
-        "Reward: math": "step 1 · validation 2 ± 0.5",
+        "Reward: math": "step 1 · validation 2",
         "chat · Share of the step": "step 1 · training 0.25",
         "gsm8k.v2 · Reward": "step 1 · validation 3",
         "gsm8k.v2 · Reward: style": "step 1 · validation 4",

@@ -9,6 +9,7 @@ from aligner.storage.dumps import RolloutDumps
 from benchmarks.report_size import write_long_run
 from tests.report.made_runs import healthy, healthy_rows, make_run, rollout
 from tests.support import runs
+from tests.support.processes import ROOT
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{ 7*7 }} &amp;"
 
@@ -103,6 +104,15 @@ def test_nothing_is_clipped_in_a_narrow_window(page, tmp_path):
 def test_a_run_that_has_taken_no_step_has_a_report(page, tmp_path):
     page.show(make_run(tmp_path / "a", []))
     assert "No step has been taken" in page.text("#curves") and "none of" not in page.text("#findings")
+
+
+def test_a_run_with_dumps_of_format_1_has_its_best_rollout(page):
+    run = ROOT / "tests/fixtures/format_1/run/actor"
+    dumps = RolloutDumps(run / "rollouts")
+    best = max(each.reward for step in dumps.steps() for each in dumps.read(step))
+    page.show(run)
+    page.select("choice", "Best of the run")
+    assert f"reward {best:.3f}" in page.texts(".about")[0]
 
 
 def test_a_reward_model_run_has_its_curves_and_no_rollouts(page, tmp_path):

@@ -18,7 +18,7 @@ def test_every_step_of_a_short_run_is_offered_and_a_sample_says_that_it_is_one(p
     page.select("order", "worst first")
     assert "id 0 " in page.texts(".about")[0]
     page.select("choice", "Step 17")
-    assert page.text("#sample") == "All 1 rollout."
+    assert page.text("#sample") == "The whole set of 1 rollout."
 
 
 def test_the_runs_best_and_worst_rollouts_are_there_even_from_steps_that_are_not_offered(page, tmp_path):

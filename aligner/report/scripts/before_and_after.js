@@ -39,7 +39,7 @@ function startBeforeAndAfter(runs) {
   select.closest("p").hidden = runs.length === 1;
   function show() {
     const { changes } = runs[select.value];
-    const nothing = element("p", "note", "The run has fewer than two validation dumps, so there is nothing to compare.");
+    const nothing = element("p", "note", "There is nothing to compare: the run has fewer than two validations.");
     byId("changes").replaceChildren(...(changes ? changeSections(changes) : [nothing]));
   }
   onChoice(select, show);

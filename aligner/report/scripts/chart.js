@@ -1,6 +1,7 @@
 // One chart, drawn by uPlot. `view` is the Curves object, which holds the zoom and cursor that all charts share.
 const CHART_HEIGHT = 190;
 const PIXELS_PER_RING = 7;
+const SNAP_PIXELS = 2;
 const STEP_SPACINGS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power));
 
 function tickText(value) {
@@ -111,7 +112,7 @@ class Chart {
     const { over } = this.plot;
     const point = (event) => {
       const box = over.getBoundingClientRect();
-      const place = this.places[closest(this.steps, this.plot.posToVal(event.clientX - box.left, "x"))];
+      const place = this.placeAt(event.clientX - box.left);
       view.moveCursor(place, this, this.nearestLine(place, event.clientY - box.top));
       return place;
     };
@@ -123,6 +124,16 @@ class Chart {
     area.onfocus = () => area.matches(":focus-visible") && this.moveTo(this.chosenIndex());
     area.onblur = () => view.activeChart === this && view.releaseCursor();
     area.onkeydown = (event) => this.handleKey(event);
+  }
+
+  // Where a pixel spans many steps, a pointer could not hit a validated one, so those attract it.
+  placeAt(left) {
+    const { plot, view } = this;
+    const place = this.places[closest(this.steps, plot.posToVal(left, "x"))];
+    const validated = this.shownLines
+      .filter((line) => line.kind === "validation")
+      .map((line) => line.places[closest(line.places, place)]);
+    return validated.find((each) => Math.abs(plot.valToPos(view.steps[each], "x") - left) < SNAP_PIXELS) ?? place;
   }
 
   chosenIndex() {
@@ -179,7 +190,7 @@ class Chart {
     if (!this.plot.over.matches(":hover:active")) { // uPlot is following a drag with its own cursor
       plot.setCursor({ left: view.shows(step) ? plot.valToPos(step, "x") : -10, top: 0 });
     }
-    this.brief.textContent = place === undefined ? "" : briefReadout(this.shownLines, place, view);
+    this.brief.replaceChildren(...(place === undefined ? [] : briefReadout(this.shownLines, place, view)));
     readout.hidden = view.activeChart !== this;
     if (readout.hidden) return;
     readout.replaceChildren(...readoutRows(this.shownLines, place, view, nearestLine));

@@ -32,5 +32,6 @@ function numberText(value, digits) {
 
 function valueText(line, place, digits) {
   const error = line.errors?.[place];
-  return numberText(line.values[place], digits) + (Number.isFinite(error) ? ` ± ${numberText(error, digits && 2)}` : "");
+  const value = numberText(line.values[place], digits);
+  return Number.isFinite(error) ? `${value} ± ${numberText(error, digits && 2)}` : value;
 }

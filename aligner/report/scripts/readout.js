@@ -1,4 +1,5 @@
 // What a chart says of the step under the cursor.
+const BRIEF_LINES = 3;
 
 // A line with no value at that step gives its closest one, and names that one's step.
 function readoutRows(lines, place, view, nearestLine) {
@@ -17,11 +18,12 @@ function readoutRows(lines, place, view, nearestLine) {
 
 // The line under every chart's title. Among many runs, it has room only for the one that is picked out.
 function briefReadout(lines, place, view) {
-  const shown = lines.length > 2 ? lines.filter((line) => line.run === view.pickedRun) : lines;
+  const shown = lines.length > BRIEF_LINES ? lines.filter((line) => line.run === view.pickedRun) : lines;
+  const label = (line) => (view.runs.length > 1 ? swatch(line.run) : `${line.kind} `);
   const values = shown
     .filter((line) => line.values[place] !== undefined)
-    .map((line) => `${view.runs.length > 1 ? line.run.name : line.kind} ${valueText(line, place, 4)}`);
-  return [`step ${view.steps[place]}`, ...values].join(" · ");
+    .flatMap((line) => [" · ", label(line), numberText(line.values[place], 4)]);
+  return [`step ${view.steps[place]}`, ...values];
 }
 
 function nonFiniteNote(lines, steps) {

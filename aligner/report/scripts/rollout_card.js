@@ -22,6 +22,7 @@ function tokenSpan(card, index, quantity, limit) {
   const span = element("span", isContext ? "context" : "token", text);
   span.classList.toggle("no-width", NO_WIDTH.test(text));
   span.classList.toggle("line-break", /^[\r\n]+$/.test(text));
+  span.classList.toggle("special", /^<.+>$/.test(text)); // or its brackets would be reordered after right-to-left text
   if (!isContext) span.style.backgroundColor = tokenColour((card.numbers[quantity]?.[index] ?? 0) / limit);
   return span;
 }
@@ -39,9 +40,8 @@ function tokenTable(card) {
     const numbers = columns.map((values) => (card.sampled[i] === 0 ? "context" : tokenNumberText(values[i])));
     return [String(i + 1), element("bdi", "", quotedToken(text)), ...numbers];
   };
-  const fill = () => {
-    details.append(element("div", "wide", table(["Token", "Text", ...Object.keys(card.numbers)], card.tokens.map(row))));
-  };
+  const headings = ["Token", "Text", ...Object.keys(card.numbers)];
+  const fill = () => details.append(element("div", "wide", table(headings, card.tokens.map(row))));
   details.addEventListener("toggle", fill, { once: true });
   return details;
 }
