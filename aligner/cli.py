@@ -247,11 +247,13 @@ def _report(arguments: argparse.Namespace) -> None:
 def _rollouts(arguments: argparse.Namespace) -> None:
     from aligner.report.find_run import actor_dir
     from aligner.report.rollout_text import show_rollouts
+    from aligner.storage.run_record import read_run_record
 
     if not (arguments.best or arguments.worst or arguments.ids):
         arguments.best = arguments.worst = _DEFAULT_SAMPLES
     folder = actor_dir(arguments.run)
-    kind = "validation" if arguments.validation else "dropped" if arguments.dropped else "rollouts"
+    is_evaluation = (record := read_run_record(folder)) and record.is_evaluation
+    kind = "validation" if arguments.validation or is_evaluation else "dropped" if arguments.dropped else "rollouts"
     print(show_rollouts(folder, arguments.step, kind, arguments.best, arguments.worst, arguments.ids))
 
 

@@ -92,7 +92,7 @@ def test_an_interrupt_saves_ends_every_process_and_the_same_script_resumes(model
     ("arguments", "message"),
     [
         ({"overrides": ["actor.model.sede=1"]}, "Did you mean actor.model.seed"),
-        ({"overrides": {"actor.model.seed": object()}}, "actor.model.seed: a object cannot be a setting"),
+        ({"overrides": {"actor.model.seed": object()}}, "actor.model.seed: its type, object, cannot be a setting"),
         ({"overrides": [3]}, "neither a text"),
         ({"data": [{"text": "a"}, {"text": {1}}]}, r"train\[1\]: a set cannot be stored"),
         ({"reward": [lambda p, r, w: 0, lambda p, r, w: 1]}, "the same name"),

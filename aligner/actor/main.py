@@ -58,6 +58,8 @@ def main(config: ActorConfig, context: RoleContext) -> None:
     assert inspection.data is not None
     if branch_point:
         context.on_checked()  # the critic rebuilds itself meanwhile
+        if config.trainer.ppo.max_steps != branch_point.step:
+            branch_point.warn_of_other_schedule(_planned_rollouts(config, inspection.data.rollouts))
         start_branch(branch_point, config, inspection.files["actor"], inspection.data.rollouts, context.ranks)
 
     run = RunDirectory(config)
@@ -187,5 +189,9 @@ def _plan_run(config: ActorConfig, available_rollouts: int) -> RunPlan:
             ppo.max_epochs,
             available_steps,
         )
-    rollouts = min(available_rollouts, ppo.max_steps * per_step) if ppo.max_steps > 0 else available_rollouts
-    return RunPlan(rollouts, per_step, ppo.num_inner_epochs, config.model.seed)
+    return RunPlan(_planned_rollouts(config, available_rollouts), per_step, ppo.num_inner_epochs, config.model.seed)
+
+
+def _planned_rollouts(config: ActorConfig, available: int) -> int:
+    max_steps = config.trainer.ppo.max_steps
+    return min(available, max_steps * config.model.ppo.num_rollout_samples) if max_steps > 0 else available

@@ -6,8 +6,8 @@ from aligner.config.actor import ActorConfig
 from aligner.config.validation import MonitorConfig
 from aligner.data.training_prompts import PromptData
 from aligner.errors import UserError
+from aligner.rollouts.metric_names import STDERR_SUFFIX
 from aligner.rollouts.metrics import Metrics
-from aligner.rollouts.validation_metrics import STANDARD_ERROR_SUFFIX
 
 log = logging.getLogger(__name__)
 _EPISODE_METRICS = ("turns", "context_tokens", "reached_max_turns", "cut_turns", "cut_observations", "errors")
@@ -23,7 +23,7 @@ def check_validation(config: ActorConfig, data: PromptData) -> None:
     names = _metric_names(config)
     for key, metric in _monitored(config).items():
         total, is_part, _ = metric.partition("/reward/")  # only a validation shows which parts a reward has
-        if (f"{total}/reward" if is_part else metric.removesuffix(STANDARD_ERROR_SUFFIX)) not in names:
+        if (f"{total}/reward" if is_part else metric.removesuffix(STDERR_SUFFIX)) not in names:
             raise _no_such_metric(key, metric, names)
 
 
@@ -31,7 +31,7 @@ def check_monitored_parts(config: ActorConfig, metrics: Metrics) -> None:
     """`metrics` are those of the validation before training."""
     for key, metric in _monitored(config).items():
         if "/reward/" in metric and metric not in metrics:
-            names = [name for name in metrics if "/reward" in name and not name.endswith(STANDARD_ERROR_SUFFIX)]
+            names = [name for name in metrics if "/reward" in name and not name.endswith(STDERR_SUFFIX)]
             raise _no_such_metric(key, metric, names)
 
 

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from aligner.errors import printable
 from aligner.launch.terminal import safe_stream
+from aligner.rollouts.metric_names import validation_sets_in
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.summarize import with_dropped_groups
 
@@ -80,7 +81,7 @@ class Display:
             self.say(f"step {step}/{last_step}  {status}")
         if "val/length" in row and last_step:  # an evaluation ends with a table
             self.say(f"validation at step {step}: {_validation_figures(row, 'val')}")
-            for name in (match[1] for key in row if (match := re.fullmatch(r"val/(?!reward)([^/]+)/length", key))):
+            for name in validation_sets_in(row):
                 self.say(f"  {name}: {_validation_figures(row, f'val/{name}')}")
 
     def _times(self, row: Metrics, steps_left: int) -> list[str]:

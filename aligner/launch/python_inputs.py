@@ -43,7 +43,9 @@ def as_setting(key: str, value: object, folder: Path | None) -> object:
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    raise UserError(f"{key}: a {type(value).__name__} cannot be a setting. Give text, numbers, lists or dicts.")
+    raise UserError(
+        f"{key}: its type, {type(value).__name__}, cannot be a setting. Give text, numbers, lists or dicts."
+    )
 
 
 def _is_data(value: object) -> bool:

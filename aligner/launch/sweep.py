@@ -12,7 +12,7 @@ from aligner.launch.display import Display
 from aligner.launch.roles import DRIVER
 from aligner.launch.run import check_quickly, run
 from aligner.report.page import write_page
-from aligner.report.tables import headline_metrics, last_values, with_error
+from aligner.report.tables import cell, headline_metrics, last_values
 from aligner.storage.lock import locked
 from aligner.storage.run_status import read_status
 
@@ -100,7 +100,7 @@ def _table(sweep: Sweep, states: list[str], results: list[dict[str, float]]) -> 
     rows = [[*(short_key(key, keys) for key in keys), "state", "step", *metrics]]
     for member, state, values in zip(sweep.runs, states, results, strict=True):
         step = f"{values['step']:.0f}" if values else ""
-        rows.append([*member.values.values(), state, step, *(with_error(values, name) for name in metrics)])
+        rows.append([*member.values.values(), state, step, *(cell(values, name) for name in metrics)])
     return rows
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
-from aligner.report.metric_names import MetricName, is_standard_error, join_name, pass_k, split_name
 from aligner.report.run_view import RunView
+from aligner.rollouts.metric_names import MetricName, is_standard_error, join_name, pass_k, split_name
 
 # Each chart's title, its training metric and its validation metric. The charts of the reward come before these.
 _CHARTS = (

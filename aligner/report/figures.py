@@ -2,7 +2,7 @@
 
 import math
 
-from aligner.report.metric_names import STDERR_SUFFIX
+from aligner.rollouts.metric_names import STDERR_SUFFIX
 from aligner.rollouts.metrics import Metrics
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aligner.errors import counted
-from aligner.report.metric_names import is_standard_error
 from aligner.report.run_view import RunView
 from aligner.report.setting_differences import setting_text
 from aligner.rollouts.diagnosis import Diagnosis
+from aligner.rollouts.metric_names import is_standard_error
 
 _MAX_NAMED_METRICS = 6
 _WITHOUT_MESSAGE = {

@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
@@ -23,8 +24,8 @@ def before_and_after(folder: Path) -> str:
     ends = RolloutDumps(folder / "validation").first_and_last() or RolloutDumps(folder / "rollouts").first_and_last()
     if not ends:
         return ""
-    first = ends[min(ends)][:_MAX_PAIRS]
-    last = ends[max(ends)]
+    first = _one_for_each_prompt(ends[min(ends)])[:_MAX_PAIRS]
+    last = _one_for_each_prompt(ends[max(ends)])
     lines = []
     for before, after in zip(first, last, strict=False):
         lines.append(_prompt_line(before.prompt))
@@ -33,6 +34,10 @@ def before_and_after(folder: Path) -> str:
             lines.append(_prompt_line(after.prompt))
         lines.append(_response_line("after", after))
     return "\n".join(["", *lines, ""])
+
+
+def _one_for_each_prompt(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    return [next(group) for _, group in groupby(rollouts, lambda r: r.id if r.group is None else r.group)]
 
 
 def _prompt_line(prompt: str) -> str:
@@ -45,7 +50,7 @@ def _response_line(label: str, rollout: Rollout) -> str:
     response = rollout.response
     if len(response) > _MAX_EXCERPT_CHARACTERS:
         response = response[:_MAX_EXCERPT_CHARACTERS] + "..."
-    score = f"{rollout.reward:+6.2f}" if rollout.has_reward else score_of(rollout)
+    score = f"{rollout.reward:+z6.2f}" if rollout.has_reward else score_of(rollout)
     return f"  {label:6} {score}  {_on_one_line(response)}"
 
 
@@ -62,7 +67,7 @@ def show_rollouts(folder: Path, step: int | None, kind: str, best: int, worst: i
     groups = {"Best": ranked[:best], "Worst": ranked[::-1][:worst], "Chosen": _find_by_id(rollouts, ids, step)}
     heading = f"Step {step}: {len(rollouts)} rollouts"
     if any(rollout.has_reward for rollout in rollouts):
-        heading += f", mean reward {fmean(rollout.reward or 0 for rollout in rollouts):.3f}"
+        heading += f", mean reward {fmean(rollout.reward or 0 for rollout in rollouts):z.3f}"
     blocks = [heading]
     for title, group in groups.items():
         if group:
@@ -103,8 +108,8 @@ def best_first(rollouts: Sequence[Rollout]) -> list[Rollout]:
 
 def score_of(rollout: Rollout) -> str:
     if rollout.has_reward:
-        return f"reward {rollout.reward:.2f}"
-    return "no reward" if rollout.kl is None else f"KL {rollout.kl:.2f}"
+        return f"reward {rollout.reward:z.2f}"
+    return "no reward" if rollout.kl is None else f"KL {rollout.kl:z.2f}"
 
 
 def rollout_facts(rollout: Rollout) -> list[str]:
@@ -112,10 +117,10 @@ def rollout_facts(rollout: Rollout) -> list[str]:
     facts = []
     if rollout.has_reward:
         parts = rollout.reward_parts or {}
-        listed = ", ".join(f"{name} {value:.3f}" for name, value in parts.items())
-        facts.append(f"reward {rollout.reward:.3f}" + (f" ({listed})" if len(parts) > 1 else ""))
+        listed = ", ".join(f"{name} {value:z.3f}" for name, value in parts.items())
+        facts.append(f"reward {rollout.reward:z.3f}" + (f" ({listed})" if len(parts) > 1 else ""))
     if rollout.kl is not None:
-        facts.append(f"KL {rollout.kl:.2f}")
+        facts.append(f"KL {rollout.kl:z.2f}")
     facts.append(counted(rollout.sampled_length, "token"))
     facts += _episode_facts(rollout) if rollout.is_episode else ["finished" if rollout.finished else "cut off"]
     if rollout.source is not None:

@@ -41,7 +41,7 @@ class RunView:
 
     @property
     def is_evaluation(self) -> bool:
-        return bool(self.settings.get("trainer.ppo.validate_only"))
+        return self.record is not None and self.record.is_evaluation
 
     @property
     def progress(self) -> str:

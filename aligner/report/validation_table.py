@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aligner.report.figures import with_error
-from aligner.report.metric_names import is_standard_error, pass_k, split_name
 from aligner.report.run_view import RunView
+from aligner.rollouts.metric_names import is_standard_error, pass_k, split_name
 
 _AFTER_THE_REWARD = {
     "accuracy": "Accuracy",

@@ -8,11 +8,10 @@ from statistics import fmean, stdev
 import numpy as np
 
 from aligner.config.validation import ValidationConfig
+from aligner.rollouts.metric_names import STDERR_SUFFIX
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
 from aligner.rollouts.summarize import by_source, episode_counts, summarize_rollouts
-
-STANDARD_ERROR_SUFFIX = "_stderr"
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -45,7 +44,7 @@ def _summarize(prefix: str, rollouts: Sequence[Rollout], config: ValidationConfi
         if len(groups) < len(rollouts) or f"{prefix}/{name}" not in metrics:
             metrics[f"{prefix}/{name}"] = fmean(own)
         if len(own) > 1 and all(map(math.isfinite, own)):
-            metrics[f"{prefix}/{name}{STANDARD_ERROR_SUFFIX}"] = stdev(own) / math.sqrt(len(own))
+            metrics[f"{prefix}/{name}{STDERR_SUFFIX}"] = stdev(own) / math.sqrt(len(own))
     return metrics
 
 

@@ -1,6 +1,8 @@
 """The step of another run at which a branch starts, and what its state can be rebuilt from. Nothing here writes."""
 
+import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from aligner.storage.dumps import DamagedDump, RolloutDumps, read_metadata
 from aligner.storage.metrics_reader import read_metrics
 from aligner.storage.run_record import Parent, RunRecord, read_run_record
 
+log = logging.getLogger(__name__)
 BRANCH_KEY = "exp_manager.resume_from_checkpoint"
 _NO_PART_IN_TRAINING = ("model.ppo.validation.",)
 
@@ -72,6 +75,19 @@ class BranchPoint:
                 raise UserError(
                     f"{subject}: its learning-rate schedule changed after step {step - 1}, with trainer.ppo.max_steps "
                     f"or max_epochs. {remedy}"
+                )
+
+    def warn_of_other_schedule(self, planned_rollouts: int) -> None:
+        """A branch that is only meant to be shorter than its parent also gets other learning rates."""
+        with suppress(DamagedDump):
+            parents = read_metadata(self.dumps.path(self.step)).get("planned_rollouts", planned_rollouts)
+            if parents != planned_rollouts and self._learning_rate_decays():
+                log.warning(
+                    "The branch's learning-rate schedule spans %d rollouts, and its parent's spanned %d at step %d. "
+                    "So their rates differ from there on. trainer.ppo.max_steps and max_epochs set the span.",
+                    planned_rollouts,
+                    parents,
+                    self.step,
                 )
 
     def _why_no_dump(self, step: int, problem: DamagedDump) -> str:

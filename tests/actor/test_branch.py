@@ -147,6 +147,11 @@ def test_settings_may_change_until_the_branch_takes_a_step(branch):
         branch("branch", 2, "model.optim.lr=0.02")
 
 
+def test_a_shorter_branch_is_told_that_its_learning_rates_differ(branch, caplog):
+    branch("branch", 3, "trainer.ppo.max_steps=4")
+    assert "schedule spans 32 rollouts, and its parent's spanned 48 at step 3" in caplog.text
+
+
 def test_another_seed_takes_none_of_the_waiting_rollouts(branch, train):
     rows = runs.dump(branch("branch", 3, "model.seed=7"), 4)
     assert {row["policy_version"] for row in rows} == {3}

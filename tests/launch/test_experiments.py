@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from aligner.launch.display import Display
+from aligner.report.figures import with_error
 from aligner.storage.run_status import read_status
 from tests.support import runs
 from tests.support.processes import ALIGNER, Child, aligner, wait_until
@@ -40,10 +41,11 @@ def test_a_branch_with_no_checkpoint_and_then_an_evaluation(models, unbroken, re
     result = aligner("eval", *runs.run_settings(models, tmp_path / "eval"), model, combined)
     assert result.returncode == 0 and "Starting actor, reward." in result.stdout, result.stdout + result.stderr
     last = runs.metrics(unbroken / "actor")[-1]
-    assert re.search(rf"reward +{last['val/reward']:.3f} ± {last['val/reward_stderr']:.3f}", result.stdout)
+    assert re.search(f"reward +{with_error(last, 'val/reward')}", result.stdout)
     ours = runs.dump(tmp_path / "eval/actor", 0, "validation")
     theirs = runs.dump(unbroken / "actor", 6, "validation")
     assert [(row["tokens"], row["reward"]) for row in ours] == [(row["tokens"], row["reward"]) for row in theirs]
+    assert "Step 0: 3 rollouts" in aligner("rollouts", tmp_path / "eval").stdout
     assert (tmp_path / "eval/report.html").exists() and not (tmp_path / "eval/critic").exists()
 
 
@@ -66,7 +68,9 @@ def test_a_sweep_resumes_after_ctrl_c_and_goes_on_past_a_failed_run(models, rewa
     for row in table[::2]:
         last = runs.metrics(root / row["run"] / "actor")[-1]
         assert float(row["val/reward"]) == last["val/reward"] and row["step"] == "25"
-        assert re.search(rf"{row['actor.model.optim.lr']} +finished +25 +{last['val/reward']:.3f} ±", child.output)
+        assert re.search(
+            rf"{row['actor.model.optim.lr']} +finished +25 +{with_error(last, 'val/reward')}", child.output
+        )
     assert all(row["run"] in (root / "report.html").read_text() for row in table)
 
 

@@ -217,9 +217,10 @@ class ReplicaPool:
     async def _sample(self, replica: Replica, running: RunningJob, index: int, under_way: set[int]) -> None:
         """An episode stays with its replica, whose prefix cache holds its earlier turns."""
         running.first_request_at = running.first_request_at or time.perf_counter()
+        sampler = self._sampler.drawing_with(running.job.sampling)
         try:
             while request := await running.next_request(index):
-                running.answer(index, await self._sampler.sample(replica, request, running.job.sampling))
+                running.answer(index, await sampler.sample(replica, request))
         except ReplicaDown as problem:
             running.tries[index] += 1
             if running.tries[index] >= _MAX_TRIES:

@@ -6,7 +6,7 @@ Validation may draw at another temperature, and its requests then have the ratio
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,16 @@ class VllmSampler:
     stop: StopRule
     max_length: int
     spare_tokens: range  # many LM heads have rows that belong to no token
+    drawing: SamplingConfig | None = None  # draws the tokens in place of the run's settings
 
     @classmethod
     def of(cls, ppo: RolloutConfig, policy: ModelFiles, stop: StopRule, max_length: int) -> "VllmSampler":
         return cls(ppo, stop, max_length, spare_tokens=range(policy.tokenizer.size, policy.vocab_size))
 
-    async def sample(self, replica: Replica, request: GenerationRequest, sampling: SamplingConfig | None) -> Completion:
+    def drawing_with(self, sampling: SamplingConfig | None) -> "VllmSampler":
+        return replace(self, drawing=sampling)
+
+    async def sample(self, replica: Replica, request: GenerationRequest) -> Completion:
         """Our own rule says where the response ends, and vLLM's stop strings only save work.
 
         vLLM overlooks them before min_length, and decodes in its own way. If it stops too early, it is asked to go on.
@@ -44,8 +48,7 @@ class VllmSampler:
         seeds = np.random.default_rng(request.seed)
         max_length = request.limit(self.max_length)
         while True:
-            seed = int(seeds.integers(2**63))
-            parameters = self._parameters(sampling or self.ppo.sampling_params, len(logprobs), max_length, seed, banned)
+            parameters = self._parameters(len(logprobs), max_length, int(seeds.integers(2**63)), banned)
             for token, logprob in await _generate(replica, tokens, parameters):
                 if token in self.spare_tokens:  # there are more of them than a request can ban
                     banned.append(token)
@@ -57,9 +60,8 @@ class VllmSampler:
                     response = np.array(tokens[len(request.prompt) :], np.int64)
                     return Completion(response, np.array(logprobs, np.float32), reason or "length")
 
-    def _parameters(
-        self, sampling: SamplingConfig, length_so_far: int, max_length: int, seed: int, banned: deque[int]
-    ) -> dict[str, object]:
+    def _parameters(self, length_so_far: int, max_length: int, seed: int, banned: deque[int]) -> dict[str, object]:
+        sampling = self.drawing or self.ppo.sampling_params
         return {
             "seed": seed,
             "temperature": 0.0 if sampling.use_greedy else sampling.temperature / self.ppo.sampling_params.temperature,

@@ -174,6 +174,26 @@ def test_first_tokens_follow_the_policy_and_the_logprobs_ignore_the_truncation(
     np.testing.assert_allclose(sampled, logits.log_softmax(0)[[row["tokens"][-1] for row in dump]], atol=1e-4)
 
 
+def test_an_evaluation_draws_each_set_by_its_own_settings_and_keeps_the_policys_logprobs(train, vllm_models, tmp_path):
+    prompts = tiny.write_prompts(tmp_path / "one.jsonl", ["a bad cab"])
+    sets = "cold:{samples_per_prompt:400,sampling_params:{temperature:0.2}},greedy:{sampling_params:{use_greedy:true}}"
+    settings = f"model.ppo={{length_params:{{max_length:1}},validation:{{sets:{{{sets}}}}}}}"
+    data = f"model.data.data_prefix.validation={{cold:{prompts},greedy:{prompts}}}"
+    train("trainer.ppo.validate_only=true", "model.peft.peft_scheme=lora", data, settings, folder=tmp_path / "run")
+    dump = runs.dump(tmp_path / "run", 0, "validation")
+    drawn = [row["tokens"][-1] for row in dump]
+    with torch.no_grad():
+        logits = plain.causal(vllm_models.policy)(torch.tensor([dump[0]["tokens"][:-1]])).logits[0, -1]
+    allowed = [token for token in logits.argsort(descending=True).tolist() if tiny.EOS != token < len(tiny.PIECES)]
+    counts = np.array([drawn[:400].count(token) for token in allowed])
+    for temperature, fits in ((0.2, True), (vllm.TEMPERATURE, False)):
+        expected = 400 * (logits[allowed] / temperature).softmax(0).numpy()
+        assert (np.abs(counts - expected) < 4 * np.sqrt(expected) + 1).all() == fits
+    assert drawn[400:] == allowed[:1]
+    sampled = [row["sampler_logprobs"][0] for row in dump]
+    np.testing.assert_allclose(sampled, (logits / vllm.TEMPERATURE).log_softmax(0)[drawn], atol=1e-4)
+
+
 def test_a_group_is_scored_and_on_disk_while_another_is_under_way_and_a_resume_asks_only_for_the_rest(
     train, judge, tmp_path, monkeypatch, requests
 ):

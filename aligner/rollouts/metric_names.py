@@ -32,3 +32,9 @@ def pass_k(quantity: str) -> int | None:
     """The K of `pass@K`."""
     match = re.fullmatch(r"pass@(\d+)", quantity)
     return int(match[1]) if match else None
+
+
+def validation_sets_in(names: Collection[str]) -> list[str]:
+    """The sets that have metrics of their own, in order."""
+    parts = filter(None, map(split_name, names))
+    return list(dict.fromkeys(name.data_set for name in parts if name.phase == "val" and name.data_set))
