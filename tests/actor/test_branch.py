@@ -84,11 +84,15 @@ def test_with_a_critic_it_ends_as_its_parent_did(
 
 VARIANTS = {
     "ahead": ["model.ppo.buffer={steps_ahead:2,generate_samples:12}"],
-    "dropping and ahead": ["model.ppo.buffer.steps_ahead=1", "trainer.ppo={dynamic_sampling:true}", "model.ppo.length_params.max_length=1"],
+    "dropping and ahead": [
+        "model.ppo.buffer.steps_ahead=1",
+        "trainer.ppo={dynamic_sampling:true}",
+        "model.ppo.length_params.max_length=1",
+    ],
     "adaptive KL": ["trainer.ppo={kl_target:0.01,kl_horizon:8,num_inner_epochs:2}"],
     "LoRA": ["model.peft.peft_scheme=lora", "model.peft.lora_tuning.adapter_dim=2"],
     "episodes": [factory("Letters"), "environment.workers=1", "model.ppo.length_params.max_length=5"],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -51,8 +51,8 @@ def test_a_branch_with_no_checkpoint_and_then_an_evaluation(models, unbroken, re
 
 def test_a_sweep_resumes_after_ctrl_c_and_goes_on_past_a_failed_run(models, reward_server, tmp_path):
     root = tmp_path / "sweep"
-    steps = "actor.trainer.ppo={advantage_estimator:reinforce_plus_plus,max_steps:25,max_epochs:99,train_on_unfinished:true}"
-    settings = *runs.run_settings(models, root), *standing(reward_server), steps
+    steps = "advantage_estimator:reinforce_plus_plus,max_steps:25,max_epochs:99,train_on_unfinished:true"
+    settings = *runs.run_settings(models, root), *standing(reward_server), f"actor.trainer.ppo={{{steps}}}"
     command = [*ALIGNER, "run", "-m", *settings, "actor.model.optim.lr=0.01,1e30,0.02"]
     with Child(command, tmp_path / "first.log") as child:
         wait_until(lambda: "step 1/25" in child.output or child.process.poll() is not None)

@@ -34,7 +34,7 @@ def count(text):
 
 def make(offset):
     def reward(prompts, responses, rows, scale=3):
-        return [scale * (r.score in WORDS) + bool(PATTERN.match(r)) + count(r) + WEIGHTS[0] + offset() for r in responses]
+        return [scale * (r.score in WORDS) + PATTERN.match(r) + count(r) + WEIGHTS[0] + offset() for r in responses]
     return reward
 
 reward = make(Bonus(size=0.25))
