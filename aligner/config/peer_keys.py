@@ -249,7 +249,8 @@ _OPTIMIZER: list[PeerKeyRule] = [
     ),
     Equivalent(
         "lr_scheduler_type warmup_style lr_decay_style",
-        "Use {model.optim.sched.name}: Constant, CosineAnnealing, or WarmupAnnealing for linear.",
+        "Use {model.optim.sched.name}: Constant, CosineAnnealing, or WarmupAnnealing for linear. To decay to 0, set "
+        "{model.optim.sched.min_lr}=0.",
     ),
     Equivalent(
         "lr_warmup_steps",
@@ -299,8 +300,13 @@ _GENERATION_AND_DATA: list[PeerKeyRule] = [
     Equivalent("rollout.data_parallel_size vllm_data_parallel_size", "Use {generator:trainer.devices}."),
     Equivalent("staleness_threshold max_async_level", "Use {model.ppo.buffer.steps_ahead}."),
     Equivalent(
-        "vllm_* rollout.*_parallel_size gpu_memory_utilization enforce_eager enable_chunked_prefill "
-        "enable_prefix_caching max_num_batched_tokens",
+        "gpu_memory_utilization vllm_gpu_memory_utilization",
+        "Give vLLM's own flag in {generator:args}. On GPUs that it shares with the actor, that flag sets no size: give "
+        "--kv-cache-memory-bytes.",
+    ),
+    Equivalent(
+        "vllm_* rollout.*_parallel_size enforce_eager enable_chunked_prefill enable_prefix_caching "
+        "max_num_batched_tokens",
         "Give vLLM's own flag in {generator:args}.",
     ),
     NoEquivalent(
@@ -311,6 +317,11 @@ _GENERATION_AND_DATA: list[PeerKeyRule] = [
     Equivalent("val_files eval_dataset", "Use {model.data.data_prefix.validation}."),
     Equivalent("apply_chat_template_kwargs*", "Use {model.data.chat_template_kwargs}."),
     Equivalent("chat_template_path custom_chat_template", "Use {model.data.chat_template}, with a Jinja file."),
+    NoEquivalent("train_max_samples", "Every training prompt is used."),
+    NoEquivalent(
+        "actor_rollout_ref.actor.shuffle critic.shuffle",
+        "The first PPO epoch takes a step's rollouts in order, and later ones shuffle them.",
+    ),
     NoEquivalent("shuffle shuffle_dataset", "The training data is always shuffled."),
     Equivalent("data_seed", "Use {model.seed}, which orders the data too."),
     NoEquivalent("dataloader_num_workers dataset_num_proc", "There are no data-loading workers."),
@@ -320,7 +331,7 @@ _GENERATION_AND_DATA: list[PeerKeyRule] = [
 
 _MODELS_AND_REWARDS: list[PeerKeyRule] = [
     Equivalent("reward_model_path reward_model.enable", "Use {rm_model_file}."),
-    Equivalent("model.path model_name_or_path sft_model_path", f"Use {_MODEL}."),
+    Equivalent("model model.path model_name_or_path sft_model_path", f"Use {_MODEL}."),
     Equivalent("custom_reward_function.reward_kwargs*", "Use {reward_function_kwargs}."),
     Equivalent("custom_reward_function*", "Use {reward_function}=FILE.py:NAME. A function of verl's runs unchanged."),
     Equivalent(
@@ -328,6 +339,8 @@ _MODELS_AND_REWARDS: list[PeerKeyRule] = [
         "Use {reward_functions}, which gives each name a function and a weight. A function of TRL's runs unchanged.",
     ),
     Equivalent("reward_model.num_workers", "Use {reward_function_workers}."),
+    NoEquivalent("reward_fn_key", "No column chooses a scorer. A function of verl's gets the column data_source."),
+    NoEquivalent("reward_processing_classes", "A reward model uses the tokenizer in its own folder."),
     NoEquivalent("reward_manager* use_reward_loop launch_reward_fn_async", "There are no reward managers."),
     Equivalent("use_peft peft_config", f"Use {_LORA}."),
     Equivalent("lora_rank lora_r r lora.rank", "Use {model.peft.lora_tuning.adapter_dim}, with " + _LORA + "."),
@@ -353,7 +366,7 @@ _HARDWARE: list[PeerKeyRule] = [
     Equivalent("bf16 fp16 dtype torch_dtype model_dtype", "Use {trainer.precision}: 32 or bf16. There is no fp16."),
     Equivalent("strategy fsdp deepspeed", "Use {model.backend}: hf (FSDP2) or megatron. There is no DeepSpeed."),
     Equivalent(
-        "gradient_checkpointing enable_gradient_checkpointing",
+        "gradient_checkpointing enable_gradient_checkpointing activation_checkpointing",
         "Use {model.activations_checkpoint_granularity}: full for true, and null for false.",
     ),
     Equivalent("ulysses_sequence_parallel_size", "Use {model.context_parallel_size}, on the megatron back end."),
