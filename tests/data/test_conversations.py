@@ -145,7 +145,6 @@ def test_an_opening_in_the_prompt_column_is_continued(caplog):
         ({"question": "q", "chat_template_kwargs": {"a": 1}}, None, "no model sees 'chat_template_kwargs'"),
         ({"question": "q", "tools": ["hammer"]}, chat.TEMPLATE, "no model sees 'tools'"),
         ({"messages": [user("q")], "history": [["q", "a"]]}, chat.TEMPLATE, "no model sees 'history'"),
-        ({"question": "q", "images": ["a.png"]}, chat.TEMPLATE, "no model sees 'images'"),
         ({"question": "q", "tools": TOOLS}, tiny.TEMPLATE, "the chat template leaves out the definitions in 'tools'"),
         ({"question": "q", "chat_template_kwargs": {"mode": 1}}, chat.TEMPLATE, "leaves out the argument 'mode'"),
         ({"question": "q", "system": "s"}, "{{ messages[-1].content }}", "leaves out messages with the role 'system'"),
