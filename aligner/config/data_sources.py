@@ -56,7 +56,10 @@ def local_paths(path: str) -> list[Path]:
     expanded = Path(path).expanduser()
     if expanded.exists():
         return [expanded]
-    return [Path(match) for match in sorted(glob.glob(str(expanded), recursive=True))]
+    matches = [Path(match) for match in sorted(set(glob.glob(str(expanded), recursive=True)))]
+    # `**` matches a folder and what is in it. With both, the folder's files would be read twice.
+    parents = {parent for match in matches for parent in match.parents}
+    return [match for match in matches if match not in parents]
 
 
 def read_sources(key: str, value: SourcesValue) -> list[DataSource]:

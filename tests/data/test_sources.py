@@ -55,6 +55,14 @@ def test_a_pattern_gives_the_records_of_one_file(read, tmp_path):
     assert [(prompt.record.dataset, prompt.record.index) for prompt in named.train] == [("all", i) for i in range(5)]
 
 
+@pytest.mark.parametrize("pattern", ["shards/**", "shards/**/*", "shards/*", "shards/**/**/*.jsonl"])
+def test_a_pattern_that_matches_a_folder_and_its_files_reads_each_once(read, tmp_path, pattern):
+    (tmp_path / "shards/later").mkdir(parents=True)
+    tiny.write_prompts(tmp_path / "shards/first.jsonl", RECORDS[:2])
+    tiny.write_prompts(tmp_path / "shards/later/second.jsonl", RECORDS[2:])
+    assert [prompt.text for prompt in read(f"'{pattern}'").train] == TEXTS
+
+
 def test_a_saved_data_set_gives_the_records_of_its_split(read, datasets, tmp_path):
     tiny.write_prompts(tmp_path / "whole.jsonl", RECORDS)
     table = datasets.Dataset.from_list(RECORDS)
