@@ -36,6 +36,8 @@ def policy_spec(config: ActorConfig, files: ModelFiles) -> ModelSpec:
         offload_optimizer=model.ppo.offload_adam_states,
         lora=model.peft.lora,
         seed=model.seed,
+        freeze_router=model.freeze_moe_router,
+        balancing_weight=model.moe_aux_loss_coeff,
     )
     may_use_entropy = model.ppo.entropy_bonus != 0 or model.ppo.policy_loss not in POLICY_LOSSES
     return replace(reference_spec(config, files), entropy_gradient=may_use_entropy, training=training)

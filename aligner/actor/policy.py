@@ -54,6 +54,7 @@ class PolicyTrainer:
         self._max_length = max_length
         self._model = config.model
         self._ppo = config.trainer.ppo
+        self._replayed = backend.mixture if config.model.ppo.replay_routing else None
         self._first_forward: Future[dict[int, np.ndarray]] | None = None
         warn_if_no_decay(self._model.optim, self._total_optimizer_steps(plan))
         if isinstance(loss, TrainerFunction):  # now, while its file is as the run has recorded it
@@ -62,7 +63,7 @@ class PolicyTrainer:
     def precompute_first_forward(self, step: int, rollouts: Sequence[Rollout]) -> None:
         """Start the update's first forward pass in the background. It needs no advantages, so it overlaps scoring."""
         first_batch = rollouts[: self._model.global_batch_size]
-        rows = [policy_row(rollout) for rollout in first_batch if self._is_trainable(rollout)]
+        rows = [policy_row(rollout, self._replayed) for rollout in first_batch if self._is_trainable(rollout)]
         if rows and step > self._ppo.critic_warmup_steps:
             self._first_forward = in_background(self._backend.precompute_first_forward, rows)
 
@@ -94,6 +95,12 @@ class PolicyTrainer:
         if step <= self._ppo.critic_warmup_steps:
             return {}
         self.wait_for_first_forward()
+        if self._replayed and (count := sum(rollout.routed_experts is None for rollout in batch)):
+            log.warning(
+                "%d of step %d's rollouts were sampled without replay_routing. The router chooses their experts anew.",
+                count,
+                step,
+            )
         counters_before = replace(self.counters)
         targets = self._targets(step, batch)
         updates: list[PolicyUpdate] = []
@@ -128,14 +135,14 @@ class PolicyTrainer:
         stale = [i for i in targets if is_replay or batch[i].policy_version != step - 1]
         # The first global batch meets the weights that the step starts with, so it needs no forward pass of its own.
         later = [i for i in stale if i >= self._model.global_batch_size]
-        outputs = self._backend.score([policy_row(batch[i]) for i in later]) if later else []
+        outputs = self._backend.score([policy_row(batch[i], self._replayed) for i in later]) if later else []
         targets |= {i: replace(targets[i], awaits_old_logprobs=True) for i in stale}
         return targets | _with_old_logprobs(targets, later, outputs)
 
     def _optimizer_step(
         self, step: int, rollouts: Sequence[Rollout], targets: Sequence[PolicyTargets], factor: float
     ) -> StepResult:
-        rows = [policy_row(rollout) for rollout in rollouts]
+        rows = [policy_row(rollout, self._replayed) for rollout in rollouts]
         objective = PolicyObjective(targets, self._model.ppo, self._loss, self._max_length, step)
         try:
             return self._backend.train_step(rows, objective, factor)

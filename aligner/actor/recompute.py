@@ -11,7 +11,9 @@ from aligner.actor.timing import PhaseTimer
 from aligner.backends.interfaces import ScoringBackend
 from aligner.config.actor import ActorConfig
 from aligner.config.layout import layout_of
+from aligner.models.architectures import mixture_of
 from aligner.models.length_effects import rope_switches
+from aligner.models.mixtures import Mixture
 from aligner.models.model_files import ModelFiles
 from aligner.rollouts.rollout import Rollout
 from aligner.rollouts.summarize import sampler_gap
@@ -27,6 +29,7 @@ class LogprobRecomputer:
     policy: ScoringBackend | None  # None if the sampler's log-probs are kept
     timer: PhaseTimer
     large_gap: float | None = None  # a mean gap above this is warned of
+    replayed: Mixture | None = None  # the policy's experts, with replay_routing
     _large_gaps_seen: int = 0
 
     @classmethod
@@ -41,7 +44,8 @@ class LogprobRecomputer:
             # Under LongRoPE, a sequence that grows past the switch changes the log-probs of its earlier tokens too.
             recompute = rounds_differently or bool(rope_switches(files.config, files.context_length))
         large_gap = _LARGE_GAP_IN_BF16 if is_bf16 else _LARGE_GAP_IN_FLOAT32
-        return cls(policy if recompute else None, timer, large_gap if uses_vllm else None)
+        replayed = mixture_of(files.config) if config.model.ppo.replay_routing else None
+        return cls(policy if recompute else None, timer, large_gap if uses_vllm else None, replayed)
 
     def __call__(self, rollouts: Sequence[Rollout], policy_version: int) -> list[Rollout]:
         """`policy_version` is the trainer's. Rollouts that earlier weights sampled keep the sampler's log-probs."""
@@ -49,7 +53,7 @@ class LogprobRecomputer:
         if self.policy is None or not due:
             return list(rollouts)
         with self.timer("recompute"):
-            outputs = self.policy.score([policy_row(rollout) for rollout in due])
+            outputs = self.policy.score([policy_row(rollout, self.replayed) for rollout in due])
         recomputed = {
             rollout.id: replace(rollout, logprobs=sampled_logprobs(output, rollout), sampler_logprobs=rollout.logprobs)
             for rollout, output in zip(due, outputs, strict=True)
@@ -66,8 +70,9 @@ class LogprobRecomputer:
             log.warning(
                 "The sampler's gap is %.2g after step %d, and rounding explains up to %g: vLLM's log-probs differ "
                 "from the trainer's by that much per token. Give the generator the actor's trainer.precision, and no "
-                "args that change the model, such as quantization. If the gap stays, vLLM computes this "
-                "architecture differently: set model.ppo.generation.engine=builtin.",
+                "args that change the model, such as quantization. For a mixture of experts, set "
+                "model.ppo.replay_routing=true. If the gap stays, vLLM computes this architecture differently: "
+                "set model.ppo.generation.engine=builtin.",
                 gap,
                 policy_version,
                 self.large_gap,

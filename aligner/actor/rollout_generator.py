@@ -113,6 +113,7 @@ class RolloutGenerator:
             source=prompt.record.dataset,
             row=prompt.record.index,
             finish_reason=completion.finish_reason,
+            routed_experts=completion.routed_experts,
         )
 
 

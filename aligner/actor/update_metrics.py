@@ -10,7 +10,7 @@ import torch
 from aligner.actor.policy_rows import response_entropies, response_logprobs
 from aligner.algorithm.policy_losses import kl_estimate
 from aligner.algorithm.policy_objective import PolicyTargets
-from aligner.backends.interfaces import StepResult
+from aligner.backends.interfaces import RoutingCounts, StepResult
 from aligner.config.algorithm import PolicyLossConfig
 from aligner.rollouts.metrics import Metrics
 from aligner.rollouts.rollout import Rollout
@@ -55,6 +55,20 @@ def describe_updates(step: int, updates: Sequence[PolicyUpdate], config: PolicyL
         ref_logprobs = torch.as_tensor(np.concatenate([np.asarray(response.ref_logprobs) for response in targets]))
         kl = kl_estimate(logprobs, ref_logprobs, config.kl_estimator)
         metrics["actor/kl_loss"] = float(kl.numpy().mean(dtype=np.float64))
+    routings = [update.result.routing for update in updates if update.result.routing]
+    return metrics | _describe_routing(routings) if routings else metrics
+
+
+def _describe_routing(routings: Sequence[RoutingCounts]) -> Metrics:
+    load = np.sum([routing.load for routing in routings], axis=0)  # [layers, experts]
+    metrics = {
+        "actor/max_expert_load": float((load.max(axis=1) / load.mean(axis=1)).mean()),
+        "actor/idle_experts": float((load == 0).mean()),
+    }
+    if replayed := sum(routing.replayed for routing in routings):
+        metrics["actor/routing_mismatch"] = sum(routing.differing for routing in routings) / replayed
+    if balancing_loss := fmean(routing.balancing_loss for routing in routings):
+        metrics["actor/balancing_loss"] = balancing_loss
     return metrics
 
 

@@ -16,6 +16,7 @@ from aligner.backends.shares import BatchShares
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.ranks import RankHandle, Ranks
 from aligner.errors import AlignerError
+from aligner.models.architectures import mixture_of
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class CollectiveBackend:
 
     def __init__(self, ranks: Ranks, handle: RankHandle[RankBackend], spec: ModelSpec) -> None:
         self.layout = spec.layout
+        self.mixture = mixture_of(spec.files.config)
         self._pairs = spec.training is not None and spec.training.pairs
         self._ranks = ranks
         self._handle = handle

@@ -27,6 +27,7 @@ class RowCache:
 
     tokens: np.ndarray
     layers: dict[int, Tensor]  # each [2, kv heads, tokens, D]
+    routing: Tensor | None = None  # [tokens, layers, choices], from a decoder that records it
 
     @property
     def bytes(self) -> int:
@@ -47,6 +48,14 @@ class ResumableDecoder(Decoder, Protocol):
         """Like `step`, but only the tokens after each prompt's cache go through the model."""
 
 
+@runtime_checkable
+class RoutingDecoder(Decoder, Protocol):
+    """A decoder that can record which experts each token goes through."""
+
+    def routing_of(self, row: int, first: int) -> np.ndarray:
+        """[tokens, layers, choices], for this running row's tokens from position `first` on."""
+
+
 class GenerationModel(Protocol):
     """One rank's copy of the policy, or with tensor parallelism its part of a copy. A copy is called a replica."""
 
@@ -54,7 +63,7 @@ class GenerationModel(Protocol):
     def cache_bytes(self) -> int:
         """The room that a decoder's cache has by default."""
 
-    def decoder(self, rows: int, length: int, max_rows: int | None) -> Decoder:
+    def decoder(self, rows: int, length: int, max_rows: int | None, records_routing: bool = False) -> Decoder:
         """A decoder for `rows` sequences of up to `length` tokens. Without `max_rows`, memory limits the batch size."""
 
     def sample_on_first_rank(self, sample: Callable[[], Tensor], rows: int) -> Tensor:

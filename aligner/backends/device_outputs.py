@@ -26,12 +26,13 @@ class DeviceOutputs:
         return self._by_row(torch.cat(self._outputs).cpu().numpy()) if self._outputs else {}
 
     def read_with(self, *numbers: Tensor) -> tuple[dict[int, np.ndarray], list[float]]:
-        """The same, and the values of these scalars, all in one read."""
+        """The same, and the values of these tensors end to end, all in one read."""
         flat = torch.cat([tensor.flatten().double() for tensor in (*numbers, *self._outputs)]).cpu().numpy()
-        values = flat[: len(numbers)].tolist()
+        count = sum(tensor.numel() for tensor in numbers)
+        values = flat[:count].tolist()
         if not self._outputs:
             return {}, values
-        return self._by_row(flat[len(numbers) :].astype(np.float32).reshape(-1, self._outputs[0].shape[1])), values
+        return self._by_row(flat[count:].astype(np.float32).reshape(-1, self._outputs[0].shape[1])), values
 
     def _by_row(self, outputs: np.ndarray) -> dict[int, np.ndarray]:
         ends = np.cumsum([self._rows[i].num_outputs for i in self._members])

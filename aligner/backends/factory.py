@@ -9,7 +9,7 @@ from aligner.backends.spec import ModelSpec
 from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World
 from aligner.models.model_files import with_weights
-from aligner.models.parallelism import check_layout
+from aligner.models.parallelism import check_layout, layout_for
 
 
 def create_backend(spec: ModelSpec, ranks: Ranks) -> CollectiveBackend:
@@ -20,6 +20,7 @@ def create_backend(spec: ModelSpec, ranks: Ranks) -> CollectiveBackend:
 
 def local_backend(spec: ModelSpec, world: World) -> RankBackend:
     """This rank's part. Each engine is imported only where it is used, as that takes seconds."""
+    spec = replace(spec, layout=layout_for(spec.files, spec.layout))
     if spec.layout.backend == "megatron":
         from aligner.backends.megatron.shims import import_megatron
 

@@ -11,7 +11,7 @@ only its replica's rows, of which there is at least one, and returns their outpu
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -36,6 +36,8 @@ class Row:
     targets: np.ndarray | None = None  # [n], for a policy
     token_types: np.ndarray | None = None  # for a classifier of pairs: which of its two texts each token is from
     trailing_pads: int = 0  # pad tokens that were cut from the end, because a reward model reads the token before them
+    routed_experts: np.ndarray | None = None  # [tokens, layers, choices], for a mixture that is to use these experts
+    batch_share: float = 1.0  # its weight in the balancing loss. A filler has 0, and counts in no expert's load
 
     @property
     def sequence_length(self) -> int:
@@ -49,7 +51,13 @@ class Row:
 
     def same_as(self, other: "Row") -> bool:
         same_targets = np.array_equal(np.asarray(self.targets), np.asarray(other.targets))
-        return self.first == other.first and np.array_equal(self.tokens, other.tokens) and same_targets
+        same_tokens = self.first == other.first and np.array_equal(self.tokens, other.tokens)
+        same_experts = np.array_equal(np.asarray(self.routed_experts), np.asarray(other.routed_experts))
+        return same_tokens and same_targets and same_experts and self.batch_share == other.batch_share
+
+    def as_filler(self) -> "Row":
+        """For a rank that has nothing to compute, and must take part in the collectives."""
+        return replace(self, batch_share=0.0)
 
 
 def same_rows(first: Sequence[Row], second: Sequence[Row]) -> bool:
@@ -67,11 +75,22 @@ class Loss(Protocol):
         """A loss that holds only these rows' data, numbered from 0, and gives shares of the same global batch."""
 
 
+@dataclass(frozen=True, eq=False)
+class RoutingCounts:
+    """How a mixture of experts routed a global batch."""
+
+    load: np.ndarray  # [layers, experts]: the tokens that each expert got
+    replayed: float  # the tokens whose experts were given, summed over the layers
+    differing: float  # those of them for which the router would have chosen another expert
+    balancing_loss: float  # without its weight. It is 0 if that is 0
+
+
 @dataclass(frozen=True)
 class StepResult:
     loss: float  # of the global batch
     grad_norm: float  # before clipping
     outputs: list[np.ndarray]  # per row, [n, C], from the weights before the step
+    routing: RoutingCounts | None = None
 
 
 class ScoringBackend(Protocol):

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from aligner.backends.interfaces import Row
+from aligner.distributed.world import World
 
+Routings = Sequence[np.ndarray | None]  # each row's `routed_experts`. It may be empty if no row has any
 _MIN_SHARED_PREFIX = 4  # a shorter one saves less time than its bookkeeping costs
 
 
@@ -20,8 +22,22 @@ def shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return shared if shared >= _MIN_SHARED_PREFIX else 0
 
 
+def prefix_between(rows: Sequence[np.ndarray], routings: Routings, a: int, b: int) -> int:
+    """The same for two of `rows`. Equal tokens are not shared from where they are to go through different experts."""
+    length = shared_prefix(rows[a], rows[b])
+    ours, theirs = (routings[a], routings[b]) if routings else (None, None)
+    if ours is None or theirs is None:
+        return length if ours is theirs else 0
+    differences = np.flatnonzero((ours[:length] != theirs[:length]).any(axis=(1, 2)))
+    return shared_prefix(rows[a][: differences[0]], rows[b]) if len(differences) else length
+
+
 def packed_micro_batches(
-    rows: Sequence[np.ndarray], max_tokens: int, max_rows: int | None, shares_prefixes: bool = True
+    rows: Sequence[np.ndarray],
+    max_tokens: int,
+    max_rows: int | None,
+    shares_prefixes: bool = True,
+    routings: Routings = (),
 ) -> list[list[int]]:
     """Micro-batches for a model that packs rows. Rows are sorted by their tokens, so neighbours can share a prefix."""
     micro_batches: list[list[int]] = []
@@ -31,7 +47,7 @@ def packed_micro_batches(
     for i in sorted(range(len(rows)), key=lambda i: rows[i].astype(">u4").tobytes()):
         new_tokens = len(rows[i])
         if current and shares_prefixes:
-            new_tokens -= shared_prefix(rows[current[-1]], rows[i])
+            new_tokens -= prefix_between(rows, routings, current[-1], i)
         if current and used_tokens + new_tokens <= max_tokens and len(current) != max_rows:
             current.append(i)
             used_tokens += new_tokens
@@ -79,3 +95,14 @@ def paired_micro_batches(rows: Sequence[Row], max_tokens: int, max_pairs: int | 
             width = widths[pair]
         current.extend([2 * pair, 2 * pair + 1])
     return micro_batches
+
+
+def as_many_as_other_ranks(own: list[list[int]], world: World) -> list[list[int]]:
+    """Collective. FSDP and expert parallelism need as many passes on every rank, so some get empty micro-batches."""
+    largest_count = max(world.all_gather_dicts({world.rank: len(own)}).values())
+    return own + [[] for _ in range(largest_count - len(own))]
+
+
+def rows_of(rows: Sequence[Row], members: Sequence[int]) -> list[Row]:
+    """An empty micro-batch runs on the first row, as a filler."""
+    return [rows[i] for i in members] or [rows[0].as_filler()]

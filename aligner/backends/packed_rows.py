@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aligner.backends.micro_batches import shared_prefix
+from aligner.backends.micro_batches import Routings, prefix_between
 from aligner.backends.row_attention import RowAttention
 from aligner.to_device import to_device
 
@@ -14,9 +14,9 @@ from aligner.to_device import to_device
 class PackedRows:
     """A row that shares a prefix with the previous row leaves it out, and attends to it there."""
 
-    def __init__(self, rows: Sequence[np.ndarray], multiple: int = 1) -> None:
+    def __init__(self, rows: Sequence[np.ndarray], multiple: int = 1, routings: Routings = ()) -> None:
         """If need be, a last row of zeros makes the pack's length a multiple of `multiple`."""
-        prefixes = [shared_prefix(rows[i - 1], row) if i else 0 for i, row in enumerate(rows)]
+        prefixes = [prefix_between(rows, routings, i - 1, i) if i else 0 for i in range(len(rows))]
         if padding := (sum(prefixes) - sum(map(len, rows))) % multiple:
             rows = [*rows, np.zeros(padding, rows[0].dtype)]
             prefixes.append(0)

@@ -1,6 +1,7 @@
 """Divides a batch among the replicas, so that each is sent only its own rows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -18,7 +19,9 @@ class BatchShares:
         self._members = [
             [unit * i + offset for i in share for offset in range(unit)] for share in _balanced(lengths, replicas)
         ]
-        self.rows = [[rows[i] for i in members] or list(rows[:unit]) for members in self._members]
+        rows = [replace(row, batch_share=1 / len(rows)) for row in rows]
+        fillers = [row.as_filler() for row in rows[:unit]]
+        self.rows = [[rows[i] for i in members] or fillers for members in self._members]
 
     def losses(self, loss: Loss) -> list[Loss]:
         if len(self._members) == 1:

@@ -18,6 +18,8 @@ class TrainingSpec:
     lora: LoraTuningConfig | None = None
     seed: int = 0  # for the initial weights of LoRA's adapters
     pairs: bool = False  # the loss compares rows 2i and 2i + 1, so they stay side by side in one micro-batch
+    freeze_router: bool = False  # this and the next are for a mixture of experts
+    balancing_weight: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from aligner.backends.hf.adapter_merge import check_adapters_fit
 from aligner.backends.hf.lora_targets import target_layers
 from aligner.backends.hf.model_classes import empty_model
 from aligner.check.generator_checks import check_tensor_parallel_size
+from aligner.check.mixture_checks import check_mixture_settings
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.generator import GeneratorConfig
@@ -38,6 +39,8 @@ def open_role_models(role: str, config: RoleConfig, problems: list[str], prefix:
     files = models[role]
     with collect_problems(problems, prefix):
         check_weights_exist(files)
+    with collect_problems(problems, prefix):
+        check_mixture_settings(config, files)
     if isinstance(config, GeneratorConfig):
         with collect_problems(problems, prefix):
             check_tensor_parallel_size(config, files)

@@ -171,6 +171,7 @@ class RolloutConfig(PolicyLossConfig):
     offload_adam_states: bool
     generation_tensor_parallel_size: Count
     recompute_logprobs: Tunable[bool | None]
+    replay_routing: Tunable[bool]
     sampling_params: Tunable[SamplingConfig]
     length_params: Tunable[LengthConfig]
     buffer: BufferConfig

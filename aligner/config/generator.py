@@ -36,6 +36,7 @@ _RESERVED_FLAGS = {
     "--data-parallel-size": "Raise trainer.devices for more replicas.",
     "-dp": "Raise trainer.devices for more replicas.",
     "--max-lora-rank": "Use lora_rank.",
+    "--enable-return-routed-experts": "Use return_routing.",
     "--weight-transfer-config": "Use weight_transfer.",
     "--logprobs-mode": _LOGPROBS,
     **dict.fromkeys(["--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"], _LOGPROBS),
@@ -79,6 +80,7 @@ class GeneratorConfig:
     args: list[Text | int | float] | Text
     tensor_parallel_size: Count
     lora_rank: Annotated[int, Field(ge=0, le=LORA_RANKS[-1], description=f"a rank up to {LORA_RANKS[-1]}")] | None
+    return_routing: bool
     weight_transfer: WeightTransferName
     shares_gpus: bool | None
     max_restarts: Natural

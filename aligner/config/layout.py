@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from aligner.config.actor import ActorConfig
-from aligner.config.critic import CriticConfig
 from aligner.config.dotted_keys import with_key
 from aligner.config.generator import GeneratorConfig
 from aligner.config.reward_training import RewardTrainingConfig
@@ -14,7 +13,10 @@ from aligner.errors import UserError
 
 @dataclass(frozen=True)
 class Layout:
-    """`tensor`, `pipeline`, `context` and `data` are the sizes of those kinds of parallelism."""
+    """`tensor`, `pipeline`, `context`, `data` and `expert` are the sizes of those kinds of parallelism.
+
+    Expert parallelism takes no ranks of its own. Each `expert` neighbours in a pipeline stage share out its experts.
+    """
 
     backend: str = "hf"
     ranks: int = 1
@@ -23,6 +25,7 @@ class Layout:
     context: int = 1
     sequence_parallel: bool = False
     generation_tensor: int = 1
+    expert: int = 1
 
     @property
     def replicas(self) -> list[list[int]]:
@@ -37,6 +40,7 @@ class Layout:
 
     def __str__(self) -> str:
         sizes = {"tensor": self.tensor, "pipeline": self.pipeline, "context": self.context, "data": self.data}
+        sizes["expert"] = self.expert
         ways = "".join(f", {size}-way {name} parallel" for name, size in sizes.items() if size > 1)
         unit = "ranks" if self.ranks > 1 else "rank"
         return f"{self.backend} on {self.ranks} {unit}{ways}"
@@ -44,6 +48,11 @@ class Layout:
     @property
     def data(self) -> int:
         return self.ranks // (self.tensor * self.pipeline * self.context)
+
+    @property
+    def expert_copies(self) -> int:
+        """How many ranks hold each expert."""
+        return self.ranks // (self.pipeline * self.expert)
 
 
 def divisors(*numbers: int) -> str:
@@ -65,7 +74,15 @@ def layout_of(config: ProgramConfig, prefix: str = "") -> Layout:
             f"{prefix}model: tensor, pipeline and context parallel sizes {sizes} take {ranks_per_replica} ranks, and "
             f"there are {ranks}. Set {prefix}trainer.devices={ranks_per_replica}, or a multiple of it."
         )
-    backend = _choose_backend(config, prefix, is_model_parallel=ranks_per_replica > 1)
+    expert = model.expert_model_parallel_size
+    stage_ranks = ranks // model.pipeline_model_parallel_size
+    if stage_ranks % expert:
+        raise UserError(
+            f"{prefix}model.expert_model_parallel_size={expert} does not divide the number of ranks in a pipeline "
+            f"stage, which is {stage_ranks}. These would: {divisors(stage_ranks)}. Or set {prefix}trainer.devices="
+            f"{_fewest_ranks(config)}, or a multiple of it."
+        )
+    backend = _choose_backend(config, prefix, is_model_parallel=ranks_per_replica * expert > 1)
     generation_tensor = _generation_tensor_size(config)
     if ranks % generation_tensor:
         raise UserError(
@@ -80,6 +97,7 @@ def layout_of(config: ProgramConfig, prefix: str = "") -> Layout:
         context=model.context_parallel_size,
         sequence_parallel=model.sequence_parallel and model.tensor_model_parallel_size > 1,
         generation_tensor=generation_tensor,
+        expert=expert,
     )
 
 
@@ -93,8 +111,12 @@ def with_fewest_ranks(config: RoleConfig) -> RoleConfig:
         or trainer.device_ids is not None
     ):
         return config
-    ranks = math.lcm(math.prod(_model_parallel_sizes(config)), _generation_tensor_size(config))
-    return with_key(config, "trainer.devices", ranks)
+    return with_key(config, "trainer.devices", _fewest_ranks(config))
+
+
+def _fewest_ranks(config: ModelRoleConfig | RewardTrainingConfig) -> int:
+    for_experts = config.model.pipeline_model_parallel_size * config.model.expert_model_parallel_size
+    return math.lcm(math.prod(_model_parallel_sizes(config)), for_experts, _generation_tensor_size(config))
 
 
 def _choose_backend(config: ModelRoleConfig | RewardTrainingConfig, prefix: str, is_model_parallel: bool) -> str:
@@ -103,8 +125,6 @@ def _choose_backend(config: ModelRoleConfig | RewardTrainingConfig, prefix: str,
         backend = "megatron" if is_model_parallel else "hf"
     if backend == "hf" and is_model_parallel:
         raise UserError(f"{prefix}model.backend=hf is data parallel only. Set it to megatron, or the sizes to 1.")
-    if backend == "megatron" and isinstance(config, ActorConfig | CriticConfig) and config.model.peft.lora:
-        raise UserError(f"{prefix}model.peft.peft_scheme=lora needs the hf back end. Use it, or train all weights.")
     return backend
 
 

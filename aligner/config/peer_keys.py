@@ -130,7 +130,7 @@ _LOSSES: list[PeerKeyRule] = [
     NoEquivalent(
         "sapo_temperature_* vespo_* tau_pos tau_neg clip_cov_* kl_cov_ratio ppo_kl_coef top_entropy_quantile "
         "off_policy_mask_threshold vllm_importance_sampling_clip_min rollout_rs* rollout_is_batch_normalize "
-        "use_adaptive_entropy entropy_coef_* entropy_target router_aux_loss_coef center_rewards_coefficient",
+        "use_adaptive_entropy entropy_coef_* entropy_target center_rewards_coefficient",
         "No built-in loss has this option.",
     ),
     NoEquivalent("sync_ref_model ref_model_mixup_alpha ref_model_sync_steps", "The reference model never changes."),
@@ -375,8 +375,12 @@ _HARDWARE: list[PeerKeyRule] = [
         "param_offload grad_offload *activation_offload* offload_policy",
         "Only the optimizer's state can be offloaded.",
     ),
+    Equivalent("expert_parallel_size", "Use {model.expert_model_parallel_size}, on the megatron back end."),
+    Equivalent("router_replay enable_rollout_routing_replay", "Use {model.ppo.replay_routing}."),
+    Equivalent("router_aux_loss_coef", "Use {model.moe_aux_loss_coeff}."),
     NoEquivalent(
-        "expert_*parallel_size virtual_pipeline_model_parallel_size fsdp_size", "There is no such parallel layout."
+        "expert_tensor_parallel_size virtual_pipeline_model_parallel_size fsdp_size",
+        "There is no such parallel layout.",
     ),
     NoEquivalent(
         "use_remove_padding use_fused_kernels use_liger* *torch_compile attn_implementation balance_batch "

@@ -79,9 +79,15 @@ def wanted_roles(config: RunConfig) -> dict[str, RoleConfig]:
         log.warning("generator.command is not used, since actor.model.ppo.generation.engine is not vllm.")
     if not config.actor.uses_vllm or config.actor.model.ppo.generation.urls:
         del roles["generator"]
-    elif (lora := config.actor.model.peft.lora) and config.generator.lora_rank is None:
-        roles["generator"] = with_key(config.generator, "lora_rank", min(lora.adapter_dim, LORA_RANKS[-1]))
+    else:
+        roles["generator"] = _generator_for(config.actor, config.generator)
     return roles
+
+
+def _generator_for(actor: ActorConfig, generator: GeneratorConfig) -> GeneratorConfig:
+    if (lora := actor.model.peft.lora) and generator.lora_rank is None:
+        generator = with_key(generator, "lora_rank", min(lora.adapter_dim, LORA_RANKS[-1]))
+    return with_key(generator, "return_routing", True) if actor.model.ppo.replay_routing else generator
 
 
 def works_alone(name: str, roles: Mapping[str, RoleConfig]) -> bool:

@@ -82,6 +82,7 @@ class ModelConfig:
     tensor_model_parallel_size: Count
     pipeline_model_parallel_size: Count
     context_parallel_size: Count
+    expert_model_parallel_size: Count
     sequence_parallel: bool
     encoder_seq_length: Count | None
     max_tokens_per_pass: Count | None
@@ -121,6 +122,8 @@ class TrainedModelConfig(ModelConfig):
     micro_batch_size: Count | None
     global_batch_size: Tunable[Count]
     activations_checkpoint_granularity: Literal["full", "selective"] | None
+    freeze_moe_router: Fixed[bool]
+    moe_aux_loss_coeff: Tunable[NonNegative]
 
 
 @dataclass(frozen=True)

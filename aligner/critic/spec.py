@@ -19,5 +19,7 @@ def critic_spec(config: CriticConfig, files: ModelFiles) -> ModelSpec:
         offload_optimizer=model.offload_adam_states,
         lora=model.peft.lora,
         seed=model.seed,
+        freeze_router=model.freeze_moe_router,
+        balancing_weight=model.moe_aux_loss_coeff,
     )
     return replace(scoring_spec(config, config.trainer.ppo, files), training=training)

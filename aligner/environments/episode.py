@@ -84,6 +84,7 @@ class Episode:
             mask=np.array(transcript.mask, bool),
             turns=len(transcript.turn_lengths),
             turn_rewards=np.array(self._tally.rewards, np.float32),
+            routed_experts=transcript.routed_experts,
             turn_lengths=np.array(transcript.turn_lengths, np.int64),
             messages=transcript.messages_json,
             cut_turns=self._tally.cut_turns,
@@ -103,8 +104,9 @@ class Episode:
         if self._finish_reason:
             await self._session.close()
             return None
-        turn = len(self._transcript.turn_lengths)
-        return GenerationRequest(self._transcript.token_array(), (*self._start.seed, turn), self.group, self._room)
+        transcript = self._transcript
+        seed = (*self._start.seed, len(transcript.turn_lengths))
+        return GenerationRequest(transcript.token_array(), seed, self.group, self._room, transcript.routed_tokens)
 
     @property
     def _room(self) -> int:

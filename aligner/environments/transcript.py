@@ -43,6 +43,7 @@ class Transcript:
         self.mask: list[bool] = []  # this and the next have an entry for each token after the prompt
         self.logprobs: list[float] = []
         self.turn_lengths: list[int] = []
+        self._routing: list[np.ndarray] = []  # each turn's, with that of the prompt or observation before it
         self._format = turn_format
         self._turn_texts: list[str] = []
         self._messages = list(prompt.messages or [])
@@ -60,6 +61,8 @@ class Transcript:
         self.mask += [True] * len(turn.tokens)
         self.logprobs += turn.logprobs.tolist()
         self.turn_lengths.append(len(turn.tokens))
+        if turn.routed_experts is not None:
+            self._routing.append(turn.routed_experts)
         self._turn_texts.append(text)
         if self._messages and self._messages[-1]["role"] == "assistant":
             message = message | {"content": self._messages.pop()["content"] + message["content"]}
@@ -93,6 +96,15 @@ class Transcript:
     @property
     def messages_json(self) -> str | None:
         return json.dumps(self._messages, ensure_ascii=False) if self._gaps else None
+
+    @property
+    def routed_tokens(self) -> int:
+        """How many of the first tokens have their experts. They keep them, even if a later turn prefills them again."""
+        return sum(map(len, self._routing))
+
+    @property
+    def routed_experts(self) -> np.ndarray | None:
+        return np.concatenate(self._routing) if self._routing else None
 
     def token_array(self) -> np.ndarray:
         return np.array(self.tokens, np.int64)

@@ -21,6 +21,7 @@ class GenerationRequest:
     seed: tuple[int, ...]  # all of the response's randomness comes from this
     group: int = 0  # shared by the requests of one prompt
     room: int | None = None  # the tokens that its episode has left, if it is a turn
+    routed_tokens: int = 0  # the prompt's first tokens, whose experts its episode has from earlier turns
 
     def limit(self, max_length: int) -> int:
         return min(max_length, self.room or max_length)
@@ -31,6 +32,8 @@ class Completion:
     tokens: np.ndarray  # as sampled, with the token that ended the response
     logprobs: np.ndarray  # under softmax(logits / temperature), before top-k, top-p and penalties
     finish_reason: FinishReason  # eos, end_string or length
+    # With replay_routing, as in a rollout: from the request's `routed_tokens` on, up to the last token but one.
+    routed_experts: np.ndarray | None = None
 
     @property
     def finished(self) -> bool:

@@ -14,6 +14,11 @@ _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 # The KV cache's share of a GPU's memory, if others use that GPU too. They keep their weights there while vLLM is awake.
 _SHARED_CACHE_FRACTION = 0.2
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_ROUTING_ON_GPU = ("--enable-return-routed-experts",)
+_ROUTING_ON_CPU = (
+    "--scheduler-cls=aligner_vllm_cpu_routing.RoutingScheduler",
+    "--worker-cls=aligner_vllm_cpu_routing.RoutingWorker",
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class VllmCommand:
         threads = threads_per_rank(self.config.trainer.threads, self.config.trainer.devices)
         # Otherwise vLLM pins its threads to cores that other roles use, and runs g++ at the first request.
         cpu_defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+        if self.description.returns_routing:
+            required["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         if self.config.tensor_parallel_size == 1:  # otherwise the model runs in a third process, which starts slowly
             cpu_defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         return cpu_defaults | inherited | required | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
@@ -96,6 +103,8 @@ class VllmCommand:
             ]
         if self.description.takes_nccl:
             flags.append('--weight-transfer-config={"backend": "nccl"}')
+        if self.description.returns_routing:
+            flags += ["--enable-prefix-caching", *(_ROUTING_ON_GPU if self.gpu_bytes else _ROUTING_ON_CPU)]
         return flags
 
     def _visible_gpus(self, replica: int) -> str:

@@ -71,6 +71,7 @@ def _describe(config: GeneratorConfig, files: ModelFiles, supports_bf16: bool) -
         takes_nccl=config.weight_transfer == "nccl",
         shares_gpus=bool(config.shares_gpus),
         devices=config.tensor_parallel_size,
+        returns_routing=config.return_routing,
     )
 
 

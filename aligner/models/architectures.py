@@ -3,10 +3,13 @@
 A causal LM that has no row here still trains: on the hf back end, in padded micro-batches, with transformers' layers.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from transformers import PreTrainedConfig
+
+from aligner.models.mixtures import Mixture, glm4_mixture, mixtral_mixture, qwen3_mixture
 
 _LLAMA_OUTPUTS = ("o_proj", "down_proj")
 _COMMON_OUTPUTS = (*_LLAMA_OUTPUTS, "out_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out")
@@ -30,10 +33,17 @@ class Architecture:
     # How its attention differs from Llama's, for the megatron back end.
     qkv_bias: bool = False
     qk_norm: bool = False
+    # The flags above that differ from model to model, each with the key of the config that sets it.
+    flags_in_config: dict[str, str] = field(default_factory=dict)
+    # Reads a mixture of experts from its config. Such a model has expert parallelism and routing replay.
+    mixture: Callable[[PreTrainedConfig], Mixture] | None = None
+    # Its files may have further layers, for multi-token prediction. They do not train, and an export keeps them.
+    prediction_layers: bool = False
 
 
 _LLAMA_LIKE = Architecture(packing="causal", lora_output_layers=_LLAMA_OUTPUTS)
 _LLAMA = replace(_LLAMA_LIKE, lean_layers=True, fast_decoding=True, megatron=True)
+_MIXTURE = replace(_LLAMA_LIKE, megatron=True)
 _ENCODER = Architecture(packing="bidirectional")
 
 # By the `model_type` in a model's config.json. The tests compare every row with transformers' own forward pass.
@@ -42,6 +52,14 @@ ARCHITECTURES = {
     "mistral": _LLAMA,
     "qwen2": replace(_LLAMA, qkv_bias=True),
     "qwen3": replace(_LLAMA, qk_norm=True, fast_decoding=False),
+    "qwen3_moe": replace(_MIXTURE, mixture=qwen3_mixture, qk_norm=True),
+    "mixtral": replace(_MIXTURE, mixture=mixtral_mixture),
+    "glm4_moe": replace(
+        _MIXTURE,
+        mixture=glm4_mixture,
+        flags_in_config={"qkv_bias": "attention_bias", "qk_norm": "use_qk_norm"},
+        prediction_layers=True,
+    ),
     "smollm3": replace(_LLAMA_LIKE, lean_layers=True),
     "gemma": _LLAMA_LIKE,
     "olmo2": _LLAMA_LIKE,
@@ -85,7 +103,15 @@ CLASSES_WITHOUT_LORA = ("Llama4Router", "PhimoeTopKRouter", "DeepseekV4GroupedLi
 
 
 def architecture_of(config: PreTrainedConfig) -> Architecture:
-    return ARCHITECTURES.get(config.model_type, Architecture())
+    row = ARCHITECTURES.get(config.model_type, Architecture())
+    return replace(row, **{flag: getattr(config, key) for flag, key in row.flags_in_config.items()})
+
+
+def mixture_of(config: PreTrainedConfig) -> Mixture | None:
+    """None for a dense model, and for a mixture of experts that has no row in the table."""
+    read = architecture_of(config).mixture
+    mixture = read(config) if read else None
+    return mixture if mixture and mixture.layers else None
 
 
 def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:

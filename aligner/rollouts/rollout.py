@@ -34,6 +34,8 @@ class Rollout:
     mask: np.ndarray | None = None  # bool, per response token: whether the policy sampled it. None if it sampled all
     turns: int = 1  # how many turns the policy took
     turn_rewards: np.ndarray = field(default_factory=_empty)  # an environment's reward for each turn
+    # With replay_routing, the experts that sampled it: [tokens - 1, layers * choices]. The last token is not routed.
+    routed_experts: np.ndarray | None = None
     # Only an episode has these:
     turn_lengths: np.ndarray = field(default_factory=lambda: _empty(np.int64))  # the sampled tokens of each turn
     messages: str | None = None  # the whole conversation, prompt included, as JSON. None for plain text

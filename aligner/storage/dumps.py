@@ -45,7 +45,8 @@ _SCHEMA = pa.schema(
         *((name, pa.int64()) for name in ("cut_turns", "cut_observations", "tool_calls", "errors")),
     ]
 )
-FIELDS: list[str] = _SCHEMA.names
+_ROUTING = "routed_experts"  # the column is there only with replay_routing
+FIELDS: list[str] = [*_SCHEMA.names, _ROUTING]
 
 
 class DamagedDump(UserError):
@@ -60,16 +61,24 @@ def write_rollouts(path: Path, rollouts: Sequence[Rollout], metadata: dict[str, 
 
 def as_table(rollouts: Sequence[Rollout], metadata: dict[str, Any]) -> pa.Table:
     schema = _SCHEMA.with_metadata({"aligner": json.dumps({"format_version": FORMAT_VERSION} | metadata)})
-    columns = {name: [getattr(rollout, name) for rollout in rollouts] for name in FIELDS}
+    columns = {name: [getattr(rollout, name) for rollout in rollouts] for name in _SCHEMA.names}
     columns["mask"] = [rollout.sampled for rollout in rollouts]
-    return pa.table(columns, schema=schema)
+    table = pa.table(columns, schema=schema)
+    routings = [None if rollout.routed_experts is None else rollout.routed_experts.ravel() for rollout in rollouts]
+    if dtypes := {routing.dtype for routing in routings if routing is not None}:
+        table = table.append_column(_ROUTING, pa.array(routings, pa.large_list(pa.from_numpy_dtype(max(dtypes)))))
+    return table
 
 
 def read_rollouts(path: Path) -> tuple[list[Rollout], dict[str, Any]]:
     """The rollouts, and the metadata that was written with them. Columns that this release lacks are ignored."""
     with _opened(path) as (file, metadata):
         table = file.read(use_threads=False)
-        rows = table.select([name for name in FIELDS if name in table.schema.names]).to_pylist()
+        rows = table.select([name for name in _SCHEMA.names if name in table.schema.names]).to_pylist()
+        if _ROUTING in table.schema.names:  # it has hundreds of numbers for each token, too many for Python's lists
+            for row, routing in zip(rows, table[_ROUTING], strict=True):
+                if routing.is_valid:
+                    row[_ROUTING] = routing.values.to_numpy().reshape(len(row["tokens"]) - 1, -1).copy()
         return [_rollout_of(row) for row in rows], metadata
 
 

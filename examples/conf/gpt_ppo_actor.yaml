@@ -102,12 +102,15 @@ model:
   tensor_model_parallel_size: 1
   pipeline_model_parallel_size: 1
   context_parallel_size: 1  # the data-parallel size is the number of ranks divided by these three sizes
+  expert_model_parallel_size: 1  # how many of a pipeline stage's ranks share out a mixture's experts
   sequence_parallel: false  # with tensor parallelism, also split the activations along the sequence
   encoder_seq_length: null  # maximum tokens of prompt plus response; null is the model's context length
   global_batch_size: 64  # rollouts per optimizer step (the PPO mini-batch)
   micro_batch_size: null  # maximum sequences in a training micro-batch; null fills it up to max_tokens_per_pass
   max_tokens_per_pass: null  # maximum tokens in a micro-batch; null is 2048 on CPU and 8192 on a GPU
   activations_checkpoint_granularity: null  # full or selective; both recompute each layer in the backward pass
+  freeze_moe_router: false  # keep the routers of a mixture of experts as they are
+  moe_aux_loss_coeff: 0  # the weight of the loss that balances a mixture's experts within each sequence
   seed: 1234
   ppo:
     num_rollout_samples: 512  # rollouts per PPO step
@@ -147,6 +150,7 @@ model:
     reference:
       enabled: true  # false loads no reference model and logs no KL; the KL penalty and kl_loss_coef must be 0
       restore_from_path: null  # another model with the policy's vocabulary, such as a teacher; null is the policy
+    replay_routing: false  # train a mixture of experts through the experts that the sampler chose for each token
     # Importance sampling: recompute the old log-probs with the trainer, and weight each token's loss by the trainer's
     # probability divided by the generator's.
     recompute_logprobs: null  # null does so where the two differ: in bf16, and with vLLM, megatron or LongRoPE

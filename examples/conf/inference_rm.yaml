@@ -46,6 +46,7 @@ model:
   tensor_model_parallel_size: 1
   pipeline_model_parallel_size: 1
   context_parallel_size: 1  # the data-parallel size is the number of ranks divided by these three sizes
+  expert_model_parallel_size: 1  # how many of a pipeline stage's ranks share out a mixture's experts
   sequence_parallel: false  # with tensor parallelism, also split the activations along the sequence
   encoder_seq_length: null  # maximum tokens in a sequence; null is the model's context length
   forward_micro_batch_size: null  # maximum sequences in a micro-batch; null fills it up to max_tokens_per_pass

@@ -42,6 +42,7 @@ model:
   tensor_model_parallel_size: 1
   pipeline_model_parallel_size: 1
   context_parallel_size: 1  # the data-parallel size is the number of ranks divided by these three sizes
+  expert_model_parallel_size: 1  # how many of a pipeline stage's ranks share out a mixture's experts
   sequence_parallel: false  # with tensor parallelism, also split the activations along the sequence
   encoder_seq_length: null  # longer samples are skipped; null is the model's context length
   global_batch_size: 64  # pairs, or labelled texts, per step
@@ -49,6 +50,8 @@ model:
   forward_micro_batch_size: ${.micro_batch_size}  # maximum texts in a validation micro-batch
   max_tokens_per_pass: null  # maximum tokens in a micro-batch; null is 2048 on CPU and 8192 on a GPU
   activations_checkpoint_granularity: null  # full or selective; both recompute each layer in the backward pass
+  freeze_moe_router: false  # keep the routers of a mixture of experts as they are
+  moe_aux_loss_coeff: 0  # the weight of the loss that balances a mixture's experts within each sequence
   seed: 1234
   optim:
     name: adamw  # or sgd, without momentum; all of NeMo's names for Adam select fused AdamW

@@ -8,6 +8,7 @@ command: vllm  # vLLM's program, in an environment of its own. A list may start 
 args: []  # further flags for `vllm serve`, such as ["--max-num-seqs=512"]
 tensor_parallel_size: 1  # the GPUs of one replica. A node runs trainer.devices / tensor_parallel_size replicas
 lora_rank: null  # the largest LoRA adapter that an actor may send. null is the actor's under `aligner run`, otherwise 0
+return_routing: false  # give each token's experts, for an actor with replay_routing. `aligner run` sets it for one
 weight_transfer: files  # nccl also lets an actor send its weights from GPU to GPU
 shares_gpus: null  # if true, vLLM sleeps while the actor trains. null is true if `aligner run` shares its GPUs
 max_restarts: 3  # how many times each replica is restarted after it dies, freezes or fails a reload

@@ -6,11 +6,13 @@ which other tests compare with plain transformers.
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig
@@ -37,6 +39,7 @@ from tests.backends.test_scoring import SAMPLES
 from tests.generation.test_engine import PROMPTS
 from tests.support import any_architecture, backends, plain, tiny
 from tests.support.meta import LiveBytes
+from tests.support.mixtures import MIXTURES
 
 # A large epsilon keeps rounding in gradients near 0 from becoming whole updates.
 ADAM = ("model.optim={lr:0.01,eps:1e-4}", "trainer.ppo.gradient_clip_val=0.5")
@@ -77,7 +80,7 @@ class BackendInLockstep(CollectiveBackend):
 
 
 class Case:
-    """`text` is a model's name, then the layout's overrides."""
+    """`text` is a model's name, then the layout's overrides. `main` takes a last word LoRA, for those checks."""
 
     def __init__(self, folder, world, text):
         model_name, *self.layout = text.split()
@@ -231,6 +234,94 @@ def check_lora_in_bf16(case):
     (scored,) = backend.score([backends.row([*prompt, *completion.tokens], len(prompt))])
     (unadapted,) = backend.score_without_adapters([backends.row([*prompt, *completion.tokens], len(prompt))])
     assert np.abs(completion.logprobs - scored[:, 0]).max() < 0.2 * np.abs(unadapted - scored)[:, 0].max()
+
+
+def check_lora(case):
+    """A fused layer may have adapters on only some of its parts, and a pipeline stage may have none."""
+    for tuning, optim in (
+        ("target_modules:[all],adapter_dim:2,alpha:3", ADAM),
+        ("target_modules:[v_proj,up_proj,o_proj],adapter_dim:3,layer_selection:[1]", SGD_WITH_RECOMPUTATION),
+        ("target_modules:[k_proj],adapter_dim:2,layer_selection:[2]", ADAM),
+    ):
+        if "up_proj" in tuning and case.model.name == "mixtral":
+            continue  # it has only experts there
+        settings = (f"model.peft={{peft_scheme:lora,lora_tuning:{{{tuning}}}}}", *optim)
+        parallel = case.backend("policy", *settings)
+        single = case.backend("policy", *settings, one_rank=True)
+        initial = np.concatenate(parallel.score(ROWS))
+        check_policy_steps(parallel, single)
+        assert np.array_equal(np.concatenate(parallel.score_without_adapters(ROWS)), initial)
+        assert np.abs(np.concatenate(parallel.score(ROWS)) - initial).max() > 1e-3
+        check_generation(case, parallel, single)
+        check_lora_checkpoint(case, parallel, settings)
+    settings = ("model.peft={peft_scheme:lora,lora_tuning:{target_modules:[all],adapter_dim:2}}", *ADAM)
+    parallel = case.backend("critic", *settings)
+    single = case.backend("critic", *settings, one_rank=True)
+    initial_digest = parallel.digest()
+    for _ in range(2):
+        assert_same_step(value_step(parallel), value_step(single))
+    assert_same_weights(parallel, single)
+    parallel.load(weights=None, optimizer=None)
+    assert parallel.digest() == initial_digest
+
+
+def check_lora_checkpoint(case, parallel, settings):
+    """peft reads the adapter, and it computes what the merged export and the policy do."""
+    weights, optimizer = case.save(parallel, f"lora{len(str(settings))}")
+    scores = parallel.score(ROWS)
+    for model in (PeftModel.from_pretrained(plain.causal(case.model), weights / "adapter"), plain.causal(weights)):
+        for sample, outputs in zip(SAMPLES, scores, strict=True):
+            np.testing.assert_allclose(outputs[:, 0], plain.logprobs(model, *sample)[0].detach(), atol=5e-5)
+    resumed = case.backend("policy", *settings)
+    resumed.load(weights / "adapter", optimizer)
+    for backend in (parallel, resumed):
+        policy_step(backend)
+    assert resumed.digest() == parallel.digest()
+
+
+def check_routing(case):
+    """Replay, the counts and the balancing loss. In the last step, the first rank's experts get every token."""
+    settings = (*POLICY, "model.moe_aux_loss_coeff=0.5", "model.micro_batch_size=2")
+    parallel = case.backend("policy", *settings)
+    single = case.backend("policy", *settings, one_rank=True)
+    mixture = parallel.mixture
+    random = np.random.default_rng(0)
+
+    def routed_among(count, rows):
+        scores = [random.random((len(row.tokens), len(mixture.layers), count)) for row in rows]
+        experts = [own.argsort()[..., : mixture.choices] for own in scores]
+        return [replace(row, routed_experts=own) for row, own in zip(rows, experts, strict=True)]
+
+    anywhere = routed_among(mixture.experts, ROWS)
+    for rows in (ROWS, anywhere, anywhere[:1], routed_among(mixture.choices, ROWS)):
+        parallel.precompute_first_forward(rows)
+        ours = policy_step(parallel, rows)
+        theirs = policy_step(single, rows)
+        assert_same_step(ours, theirs)
+        assert np.array_equal(ours.routing.load, theirs.routing.load)
+        assert (ours.routing.replayed, ours.routing.differing) == (theirs.routing.replayed, theirs.routing.differing)
+        assert ours.routing.balancing_loss == pytest.approx(theirs.routing.balancing_loss, rel=1e-5)
+    assert not ours.routing.load[:, mixture.experts // 2 + 1 :].any()
+    assert_same_weights(parallel, single)
+    rules = backends.rules(case.model, "replay_routing=true")
+    for ours, theirs in zip(generate(parallel, rules, PROMPTS), generate(single, rules, PROMPTS), strict=True):
+        assert np.array_equal(ours.routed_experts, theirs.routed_experts)
+
+
+def check_share_of_experts(case):
+    """A rank holds its share of the experts' weights and gradients. No two ranks hold the same optimizer state."""
+    backend = case.backend("policy", *ADAM)
+    layout = backend.layout
+    if layout.backend != "megatron" or layout.pipeline > 1:
+        return
+    policy_step(backend)
+    whole = sum(weight.numel() for name, weight in backend.named_weights() if ".experts." in name)
+    own = [weight for name, weight in backend.local._weights.base.parameters.items() if ".experts." in name]
+    assert sum(weight.numel() for weight in own) == sum(w.main_grad.numel() for w in own) == whole // layout.expert
+    optimizer = backend.local._optimizer
+    moments = sum(part[1].numel() for weight in own if (part := optimizer._own_state("exp_avg", weight)))
+    assert sum(case.world.all_gather_dicts({case.world.rank: moments}).values()) == whole
+    assert moments <= whole // layout.expert
 
 
 def check_losses(case):
@@ -391,6 +482,11 @@ def main(folder, rank, size, *cases):
             checks.append(check_no_rank_holds_a_whole_model)
         if text == "gpt2" or text.startswith("qwen2 model.ppo.generation"):
             checks.append(check_lora_in_bf16)
+        if text.split()[0] in MIXTURES:
+            checks += [check_routing, check_share_of_experts]
+        if text.endswith(" LoRA"):
+            text = text.removesuffix(" LoRA")
+            checks = [check_lora, check_lora_in_bf16]
         for check in checks:
             print(check.__name__, text, flush=True)
             check(Case(Path(folder), ranks.world, text))

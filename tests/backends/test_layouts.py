@@ -12,17 +12,20 @@ from safetensors.torch import load_file, save_file
 from aligner.errors import UserError
 from aligner.models.architectures import ARCHITECTURES
 from tests.support import any_architecture, backends, tiny
+from tests.support.mixtures import MIXTURES
 from tests.support.processes import ROOT, Child, needs_devices
 
 TP = "model.tensor_model_parallel_size="
 PP = "model.pipeline_model_parallel_size="
 CP = "model.context_parallel_size="
+EP = "model.expert_model_parallel_size="
 SP = "model.sequence_parallel=true"
 GENERATION = "model.ppo.generation_tensor_parallel_size="
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 2.0, "high_freq_factor": 3.0}
 MODELS = {  # a vocabulary of 17 divides by no parallel size
     "llama": {
         "vocab_size": 17,
+        "num_hidden_layers": 6,
         "tie_word_embeddings": True,
         "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16},
     },
@@ -30,13 +33,34 @@ MODELS = {  # a vocabulary of 17 divides by no parallel size
     "qwen2": {"vocab_size": 17},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 6},
     "gpt2": {},
-    "glm4_moe": {},
+    **MIXTURES,
 }
 full = pytest.mark.full
 
 
 LAYOUT_CASES = [
     pytest.param(2, [f"qwen3 {TP}2 {SP} {GENERATION}2", f"llama {CP}2", f"qwen2 {TP}2"], id="TP2 and CP2"),
+    pytest.param(
+        2, [f"qwen3_moe {EP}2", f"glm4_moe {EP}2 {TP}2 {GENERATION}2", f"qwen2 {PP}2 LoRA"], id="EP2 and LoRA"
+    ),
+    pytest.param(
+        2,
+        [f"mixtral {EP}2 {CP}2", f"mixtral {TP}2 {GENERATION}2", "qwen3_moe", "qwen3_moe model.backend=megatron"],
+        id="more mixtures",
+        marks=full,
+    ),
+    pytest.param(
+        2,
+        [f"qwen2 {TP}2 LoRA", f"llama {TP}2 {SP} {GENERATION}2 LoRA", f"glm4_moe {EP}2 LoRA", f"mixtral {TP}2 LoRA"],
+        id="more LoRA",
+        marks=full,
+    ),
+    pytest.param(
+        4,
+        [f"glm4_moe {EP}2 {PP}2", f"qwen3_moe {EP}2 {TP}2", f"mixtral {EP}4 {CP}2", f"qwen3_moe {EP}2 {PP}2 LoRA"],
+        id="products with experts",
+        marks=full,
+    ),
     pytest.param(3, [f"llama {PP}3", "gpt2"], id="PP3 and FSDP2"),
     pytest.param(
         2,
@@ -56,7 +80,7 @@ LAYOUT_CASES = [
 
 def test_every_megatron_architecture_has_a_case_above():
     cases = [case for parameters in LAYOUT_CASES for case in parameters.values[1]]
-    tested = {case.split()[0] for case in cases if any(size in case for size in (TP, PP, CP))}
+    tested = {case.split()[0] for case in cases if any(size in case for size in (TP, PP, CP, EP))}
     assert tested == {name for name, architecture in ARCHITECTURES.items() if architecture.megatron}
 
 
@@ -72,7 +96,7 @@ def test_every_rank_gets_the_numbers_of_one_process(tmp_path, ranks, cases):
     needs_devices(ranks)
     for kind in {case.split()[0] for case in cases}:
         if kind in MODELS:
-            tiny.save_model(tmp_path / kind, kind, num_hidden_layers=6 if kind == "llama" else 2, **MODELS[kind])
+            tiny.save_model(tmp_path / kind, kind, **MODELS[kind])
         else:
             any_architecture.save_model(tmp_path / kind, kind)
     program = [sys.executable, "-m", "tests.backends.on_ranks", tmp_path]
@@ -94,7 +118,10 @@ def test_every_rank_gets_the_numbers_of_one_process(tmp_path, ranks, cases):
         ("llama", f"trainer.devices=4 {TP}4", "does not divide the 2 key heads.*These would: 1, 2"),
         ("llama", f"trainer.devices=3 {PP}3", "does not divide the 2 layers.*These would: 1, 2"),
         ("llama", f"trainer.devices=3 {GENERATION}2", "These would: 1, 3"),
-        ("llama", "model={backend:megatron,peft:{peft_scheme:lora}}", "needs the hf back end"),
+        ("mixtral", f"trainer.devices=2 {EP}2", "does not divide the 3 experts.*These would: 1, 3"),
+        ("mixtral", f"trainer.devices=4 {PP}2 {EP}3", "stage, which is 2. These would: 1, 2. Or set trainer.devices=6"),
+        ("mixtral", f"trainer.devices=3 {EP}3 model.backend=hf", "data parallel only"),
+        ("olmoe", f"trainer.devices=2 {EP}2", "it is a olmoe, and not one of .*qwen3_moe, mixtral, glm4_moe"),
         ("gpt2", "model.backend=megatron", "it is a gpt2.*model.backend=hf"),
         ("gpt2", f"trainer.devices=2 {GENERATION}2", "it is a gpt2.*Set it to 1"),
     ],

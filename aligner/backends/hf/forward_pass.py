@@ -17,8 +17,10 @@ from aligner.backends.hf.packed_encoders import packed_classify, token_types_of
 from aligner.backends.hf.packing import packed_forward
 from aligner.backends.interfaces import Row
 from aligner.backends.micro_batches import packed_micro_batches, padded_micro_batches
+from aligner.backends.pack_routing import PackRouting, RoutingTally
 from aligner.backends.packed_rows import PackAttention, PackedRows
 from aligner.backends.spec import ModelSpec
+from aligner.models.architectures import mixture_of
 from aligner.models.model_files import ModelFiles
 from aligner.to_device import to_device
 
@@ -36,6 +38,7 @@ class ForwardPass:
         self._packed = packed
         self._cpu_kernels = cpu_kernels
         self._rope = RowwiseRope(model, spec.files.context_length)
+        self._has_experts = mixture_of(spec.files.config) is not None
         self._pooled = is_pooled(model, spec.files)
         self._may_pad = True
         if self._pooled and not packed:
@@ -46,29 +49,30 @@ class ForwardPass:
         """Divide the rows into the kind of micro-batches that this model takes."""
         tokens = [row.tokens for row in rows]
         if self._packed:
-            return packed_micro_batches(tokens, max_tokens, max_rows, shares_prefixes=not self._pooled)
+            routings = [row.routed_experts for row in rows]
+            return packed_micro_batches(tokens, max_tokens, max_rows, not self._pooled, routings)
         return padded_micro_batches(tokens, max_tokens, max_rows, may_pad=self._may_pad)
 
-    def __call__(self, rows: Sequence[Row]) -> Tensor:
+    def __call__(self, rows: Sequence[Row], tally: RoutingTally | None = None) -> Tensor:
         with self._rope.for_lengths([row.sequence_length for row in rows]):
             if self._pooled:
                 return self._pooled_outputs(rows)
             if self._spec.files.purpose == "policy":
-                return self._policy_outputs(rows)
-            return self._token_head_outputs(rows)
+                return self._policy_outputs(rows, tally)
+            return self._token_head_outputs(rows, tally)
 
     def _pooled_outputs(self, rows: Sequence[Row]) -> Tensor:
         if self._packed:
             return packed_classify(self._model, rows).float()
         return self._model(**self._padded_inputs(rows)).logits.float()
 
-    def _policy_outputs(self, rows: Sequence[Row]) -> Tensor:
+    def _policy_outputs(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
         spec = self._spec
         target_ids = np.concatenate([np.asarray(row.targets) for row in rows])
         targets = to_device(target_ids, self._model.device)
         if not self._packed:
             return self._logprobs_in_chunks(lambda logits: logits, self._padded_logits(rows), targets)
-        hidden = self._hidden_states(rows)
+        hidden = self._hidden_states(rows, tally)
         lm_head = self._model.get_output_embeddings()
         if not self._cpu_kernels or lm_head.bias is not None or spec.entropy_gradient:
             return self._logprobs_in_chunks(lm_head, hidden, targets)
@@ -80,21 +84,23 @@ class ForwardPass:
         )
         return in_chunks(kernel, hidden, targets, spec.files.vocab_size)
 
-    def _token_head_outputs(self, rows: Sequence[Row]) -> Tensor:
-        hidden = self._hidden_states(rows)
+    def _token_head_outputs(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
+        hidden = self._hidden_states(rows, tally)
         head = self._model.score
         with torch.autocast(self._model.device.type, enabled=False):  # bf16 has too few digits for a reward
             bias = None if head.bias is None else head.bias.float()
             return torch.nn.functional.linear(hidden.float(), head.weight.float(), bias)
 
-    def _hidden_states(self, rows: Sequence[Row]) -> Tensor:
+    def _hidden_states(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
         """The last hidden states at the output positions, [N, H]."""
         if not self._packed:
             hidden = self._model.base_model(**self._padded_inputs(rows), use_cache=False)[0]
             return _at_output_positions(hidden, rows)
-        pack = PackedRows([row.tokens for row in rows])
+        device = self._model.device
+        pack = PackedRows([row.tokens for row in rows], routings=[row.routed_experts for row in rows])
         wanted = pack.indices_from([row.first for row in rows])
-        hidden = packed_forward(self._model, pack.tokens, pack.positions, PackAttention(pack, self._model.device))
+        routing = PackRouting(rows, pack, device, tally) if self._has_experts else None
+        hidden = packed_forward(self._model, pack.tokens, pack.positions, PackAttention(pack, device), routing)
         return hidden.index_select(0, to_device(wanted, hidden.device))
 
     def _padded_logits(self, rows: Sequence[Row]) -> Tensor:

@@ -38,10 +38,10 @@ class HFGenerationModel:
     def cache_bytes(self) -> int:
         return self._compute.cache_bytes
 
-    def decoder(self, rows: int, length: int, max_rows: int | None) -> Decoder:
+    def decoder(self, rows: int, length: int, max_rows: int | None, records_routing: bool = False) -> Decoder:
         slots = min(rows, max_rows or self._rows_that_fit_in_cache(length))
         if self._packed:
-            return PackedDecoder(self._model, slots, length, self._micro_batch_tokens)
+            return PackedDecoder(self._model, slots, length, self._micro_batch_tokens, records_routing)
         if self._padded_decoding_works:
             return PaddedDecoder(self._model, slots, length)
         return UncachedDecoder(self._model, slots)

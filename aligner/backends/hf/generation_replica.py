@@ -14,11 +14,12 @@ from transformers.initialization import no_init_weights
 from aligner.backends.decoder import GenerationModel
 from aligner.backends.hf.generation_model import HFGenerationModel
 from aligner.backends.hf.lora import LowRankUpdate
+from aligner.backends.hf.mixture_layers import install_mixture_layers
 from aligner.backends.hf.model_classes import config_for, model_class, own_attention
 from aligner.backends.hf.packing import packed_attention
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World
-from aligner.models.architectures import head_size
+from aligner.models.architectures import head_size, mixture_of
 from aligner.models.model_files import ModelFiles
 
 # Tensor parallelism splits the outputs of column-parallel layers, and the inputs of row-parallel layers.
@@ -46,13 +47,10 @@ class GenerationReplica(HFGenerationModel):
         )
 
     @contextmanager
-    def loaded_with(
-        self, weights: Iterable[tuple[str, Tensor]], buffers: Iterable[tuple[str, Tensor]] = ()
-    ) -> Iterator[GenerationModel]:
-        """Load the weights, and release them when the block ends."""
+    def loaded_with(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[GenerationModel]:
+        """Load the weights, and any buffers among them. The weights are released when the block ends."""
         try:
             self._load_weights(weights)
-            self._load_buffers(buffers)
             with torch.no_grad(), self.prepared():
                 yield self
         finally:
@@ -83,23 +81,25 @@ class GenerationReplica(HFGenerationModel):
         """The weights arrive one at a time, and this rank keeps only its shard of each."""
         compute = self._world.compute
         unloaded = dict(self._model.named_parameters())
+        buffers = dict(self._model.named_buffers())
         for name, weight in weights:
             if name in unloaded:
                 parameter = unloaded.pop(name)
                 parameter.data = self._own_shard(name, weight.detach()).to(
                     compute.device, compute.dtype, copy=True, memory_format=torch.contiguous_format
                 )
+            elif name in buffers:  # some come from the checkpoint, such as the bias of a mixture's router
+                module_name, _, attribute = name.rpartition(".")
+                setattr(self._model.get_submodule(module_name), attribute, weight.to(compute.device))
         assert not unloaded, f"no weights came for {list(unloaded)}"
-
-    def _load_buffers(self, buffers: Iterable[tuple[str, Tensor]]) -> None:
-        """Some buffers come from the checkpoint, such as the bias of a mixture of experts' router."""
-        for name, buffer in buffers:
-            module_name, _, attribute = name.rpartition(".")
-            setattr(self._model.get_submodule(module_name), attribute, buffer.to(self._world.compute.device))
 
     def _own_shard(self, name: str, weight: Tensor) -> Tensor:
         if self._tp_size == 1:
             return weight
+        if name.endswith("experts.gate_up_proj"):  # [experts, 2 * width, hidden]
+            return weight.unflatten(1, (2, self._tp_size, -1))[:, :, self._tp_rank].flatten(1, 2)
+        if name.endswith("experts.down_proj"):
+            return weight.chunk(self._tp_size, dim=2)[self._tp_rank]
         layer_name = name.split(".")[-2]
         if layer_name in _COLUMN_PARALLEL:
             return weight.chunk(self._tp_size, dim=0)[self._tp_rank]
@@ -116,15 +116,18 @@ class GenerationReplica(HFGenerationModel):
             config.num_attention_heads //= self._tp_size
             config.num_key_value_heads //= self._tp_size
             config.intermediate_size //= self._tp_size
+            if mixture_of(config) and hasattr(config, "moe_intermediate_size"):  # Mixtral has only the one width
+                config.moe_intermediate_size //= self._tp_size
         attention = attention or own_attention(config)
         with no_init_weights():  # pages that are never written take no memory
             model = built_class._from_config(config, dtype=compute.dtype, attn_implementation=attention)
         model.tie_weights()
+        install_mixture_layers(model)
         if self._tp_rank > 0:  # only the group's first rank samples, so the others compute no logits
             model.set_output_embeddings(nn.Identity())
         if self._tp_size > 1:
             for name, module in model.named_modules():
-                if name.rpartition(".")[2] in _ROW_PARALLEL:
+                if name.rpartition(".")[2] in (*_ROW_PARALLEL, "experts"):
                     module.register_forward_hook(self._all_reduce_output)
         _release_weights(model)
         return model.to(compute.device).eval().requires_grad_(False)

@@ -2,28 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
+from aligner.backends.adapter_files import AdapterFiles, draw_initial_a, read_adapter_weights
 from aligner.backends.hf.loading import load_model
-from aligner.backends.hf.lora_targets import linear_layers, target_layers
 from aligner.backends.hf.model_writer import ModelWriter
 from aligner.backends.named_tensors import help_to_gather
 from aligner.config.sections import LoraTuningConfig
 from aligner.models.model_files import ModelFiles, open_source
-from aligner.models.peft_folder import STORED_PREFIX
-from aligner.models.template_files import write_template
-from aligner.tensor_files import write_tensors
 
 # Gives the whole of a tensor that may be sharded. Every rank must call it.
 Gather = Callable[[Tensor], Tensor]
-_NO_FILE_SIZE_LIMIT = 2**62  # peft reads an adapter from a single file
 
 
 @dataclass(frozen=True)
@@ -39,28 +34,18 @@ class Adapters:
     """Adds adapters to `model`, which change nothing until they are trained. Only they and a critic's head train."""
 
     def __init__(self, model: PreTrainedModel, files: ModelFiles, lora: LoraTuningConfig, seed: int) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
+        from peft import inject_adapter_in_model
 
         self._model = model
-        self._tokenizer = files.tokenizer
-        targets = target_layers(model, lora)
-        initial_a = _draw_initial_a(model, lora, seed)
-        self._config = LoraConfig(
-            r=lora.adapter_dim,
-            lora_alpha=lora.alpha or lora.adapter_dim,
-            target_modules=targets,
-            fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
-            task_type="CAUSAL_LM" if files.purpose == "policy" else None,
-        )
-        inject_adapter_in_model(self._config, model)
+        self._files = AdapterFiles(model, files, lora)
+        initial_a = draw_initial_a(model, lora, seed)
+        config = deepcopy(self._files.config)
+        config.target_modules = set(self._files.targets)
+        config.modules_to_save = None  # peft would put a copy in the head's place
+        inject_adapter_in_model(config, model)
         del model.peft_config  # the model is exported with merged weights, as a plain model
-        self._layers = {name: model.get_submodule(name) for name in targets}
-        # From here on, the config only describes the saved adapter.
-        source = Path(files.whole_source)
-        self._config.base_model_name_or_path = str(source.resolve()) if source.exists() else files.whole_source
+        self._layers = {name: model.get_submodule(name) for name in self._files.targets}
         if files.purpose == "critic":
-            self._config.modules_to_save = ["score"]
-            self._config.task_type = "SEQ_CLS"
             model.score.requires_grad_(True)
         self._initialize(initial_a)
         self._initial_weights = {name: parameter.detach().clone() for name, parameter in self._trainable_parameters()}
@@ -103,20 +88,16 @@ class Adapters:
     def save(self, folder: Path, gather: Gather, is_writer: bool) -> None:
         """Write the files that `PeftModel.from_pretrained` reads. A rank that does not write still helps to gather."""
         tensors = ((_stored_name(name), gather(parameter.detach())) for name, parameter in self._trainable_parameters())
-        if not is_writer:
+        if is_writer:
+            self._files.write(tensors, folder)
+        else:
             help_to_gather(tensors)
-            return
-        write_tensors(tensors, folder, "adapter_model", file_bytes=_NO_FILE_SIZE_LIMIT)
-        # peft has turned this into a set, whose order would differ from run to run.
-        self._config.target_modules = sorted(self._layers)
-        self._config.save_pretrained(str(folder))
-        write_template(folder, self._tokenizer.template)  # the run may have replaced the base model's
 
     def read(self, folder: Path | None) -> dict[str, Tensor]:
         """The weights that `save` wrote, by parameter name. Without a folder, the initial weights."""
         if folder is None:
             return self._initial_weights
-        stored = load_file(folder / "adapter_model.safetensors")
+        stored = read_adapter_weights(folder)
         return {name: stored[_stored_name(name)] for name in self._initial_weights}
 
     def _initialize(self, initial_a: dict[str, Tensor]) -> None:
@@ -150,17 +131,5 @@ def write_merged(adapter: Path, folder: Path) -> None:
     ModelWriter(model, files).write(weights, folder)
 
 
-def _draw_initial_a(model: PreTrainedModel, lora: LoraTuningConfig, seed: int) -> dict[str, Tensor]:
-    """Each layer's A. Layers that take no adapter draw one too, so that leaving them out changes no other."""
-    generator = torch.Generator().manual_seed(seed)
-    initial_a = {}
-    for name, targets in linear_layers(model, lora.layer_selection).items():
-        if targets.intersection(lora.target_modules):
-            layer = model.get_submodule(name)
-            inputs = layer.nx if isinstance(layer, Conv1D) else layer.in_features
-            initial_a[name] = nn.init.xavier_normal_(torch.empty(lora.adapter_dim, inputs), generator=generator)
-    return initial_a
-
-
 def _stored_name(name: str) -> str:
-    return STORED_PREFIX + name.replace(".default.", ".")
+    return name.replace(".default.", ".")

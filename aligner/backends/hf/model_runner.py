@@ -12,14 +12,17 @@ from aligner.backends.hf.cpu import kernels, lean_layers, matmul
 from aligner.backends.hf.forward_pass import ForwardPass, is_pooled
 from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.lora import Adapters
+from aligner.backends.hf.mixture_layers import install_mixture_layers
 from aligner.backends.hf.model_classes import empty_model
 from aligner.backends.hf.optimizer import Sliceable
 from aligner.backends.hf.packing import packed_attention
 from aligner.backends.hf.placed_loading import Place
 from aligner.backends.interfaces import Row
-from aligner.backends.micro_batches import paired_micro_batches
+from aligner.backends.micro_batches import as_many_as_other_ranks, paired_micro_batches, rows_of
+from aligner.backends.pack_routing import RoutingTally
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World
+from aligner.models.architectures import mixture_of
 
 
 class ModelRunner:
@@ -31,6 +34,7 @@ class ModelRunner:
         self.micro_batch_tokens = spec.micro_batch_tokens or self.compute.micro_batch_tokens
         attention = packed_attention(spec.files)
         self.packed = attention is not None
+        self.mixture = mixture_of(spec.files.config)
 
         training = spec.training
         trains_all_weights = training is not None and training.lora is None
@@ -43,6 +47,7 @@ class ModelRunner:
         if rounds_under_autocast:
             _round_linear_weights(self.model, self.compute.dtype)
         self.model.requires_grad_(trains_all_weights)
+        install_mixture_layers(self.model, freeze_router=training is not None and training.freeze_router)
         self.adapters: Adapters | None = None
         if training and training.lora:
             self.adapters = Adapters(self.model, spec.files, training.lora, training.seed)
@@ -57,22 +62,15 @@ class ModelRunner:
 
     def micro_batches(self, rows: Sequence[Row], max_rows: int | None) -> list[list[int]]:
         """Collective. The micro-batches of this rank's `rows`, as indices into them."""
-        return self._as_many_as_other_ranks(self._forward_pass.plan(rows, self.micro_batch_tokens, max_rows))
+        return as_many_as_other_ranks(self._forward_pass.plan(rows, self.micro_batch_tokens, max_rows), self._world)
 
     def paired_micro_batches(self, rows: Sequence[Row], max_pairs: int | None) -> list[list[int]]:
         """The same, with rows 2i and 2i + 1 side by side."""
-        return self._as_many_as_other_ranks(paired_micro_batches(rows, self.micro_batch_tokens, max_pairs))
+        return as_many_as_other_ranks(paired_micro_batches(rows, self.micro_batch_tokens, max_pairs), self._world)
 
-    def forward(self, rows: Sequence[Row], members: Sequence[int]) -> Tensor:
-        """The outputs [N, C] of the micro-batch `members`. An empty one runs on the first row, as a filler."""
-        if not members:
-            return self._run([rows[0]])
-        return self._run([rows[i] for i in members])
-
-    def _as_many_as_other_ranks(self, own: list[list[int]]) -> list[list[int]]:
-        """FSDP needs the same number of forward passes on every rank, so a rank with fewer gets empty micro-batches."""
-        largest_count = max(self._world.all_gather_dicts({self._world.rank: len(own)}).values())
-        return own + [[] for _ in range(largest_count - len(own))]
+    def forward(self, rows: Sequence[Row], members: Sequence[int], tally: RoutingTally | None = None) -> Tensor:
+        """The outputs [N, C] of the micro-batch `members`."""
+        return self._run(rows_of(rows, members), tally)
 
     # What differs under FSDP
 
@@ -105,8 +103,8 @@ class ModelRunner:
         if kernels.available_on(self.compute):
             matmul.speed_up_layers(self.model, frozen=frozen)
 
-    def _run(self, rows: Sequence[Row]) -> Tensor:
-        return self._forward_pass(rows)
+    def _run(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
+        return self._forward_pass(rows, tally)
 
 
 def _round_linear_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from aligner.backends.hf.packing import packed_forward
 from aligner.backends.micro_batches import shared_prefix
 from aligner.backends.packed_rows import PackAttention, PackedRows
 from aligner.backends.row_attention import RowAttention
+from aligner.models.architectures import mixture_of
 from aligner.to_device import to_device
 
 _CACHED_TOKENS_PER_NEW = 8  # one layer's copies of this many tokens' keys and values weigh about one's activations
@@ -47,6 +49,9 @@ class _RunningRows:
         output = self._attention(grouped_query, used_keys, used_values, self._mask, scale=scale)
         return output.flatten(1, 2)[None]
 
+    def store_routing(self, stored: Tensor, chosen: Tensor) -> None:
+        stored[self._slots, self._positions] = chosen
+
 
 class _JoiningRows:
     """The prompts that join during one step. They take the slots from `first_slot` on."""
@@ -70,6 +75,9 @@ class _JoiningRows:
         keys[self._slots, :, self._positions] = key[0].transpose(0, 1)[self._in_pack]
         values[self._slots, :, self._positions] = value[0].transpose(0, 1)[self._in_pack]
         return self._attention(0, query, key, value, scale)
+
+    def store_routing(self, stored: Tensor, chosen: Tensor) -> None:
+        stored[self._slots, self._positions] = chosen[self._in_pack]
 
 
 class _ResumingRows:
@@ -104,6 +112,10 @@ class _ResumingRows:
             whole_rows.append(stored[self._all[0], :, self._all[1]].transpose(0, 1)[None])
         return self._attention(query, whole_rows[0], whole_rows[1], scale)
 
+    def store_routing(self, stored: Tensor, chosen: Tensor) -> None:
+        stored[self._old[0], self._old[1]] = torch.cat([cast(Tensor, row.routing) for row in self._caches])
+        stored[self._new[0], self._new[1]] = chosen
+
 
 class PackedDecoder:
     """A preallocated cache with a slot for each row.
@@ -111,13 +123,19 @@ class PackedDecoder:
     Each step is one packed forward pass: the next token of every running row, followed by the new prompts.
     """
 
-    def __init__(self, model: PreTrainedModel, slots: int, length: int, micro_batch_tokens: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, slots: int, length: int, micro_batch_tokens: int, records_routing: bool = False
+    ) -> None:
         self._model = model
         self._slots = slots
         self._max_length = length
         self._micro_batch_tokens = micro_batch_tokens
         self._cache: dict[int, Tensor] = {}  # each layer's keys and values, [2, slots, kv heads, length, D]
         self._lengths = np.empty(0, np.int64)  # how many tokens each running row has in the cache
+        self._routing: Tensor | None = None  # the experts of the tokens in the cache, [slots, length, layers, choices]
+        if records_routing and (mixture := mixture_of(model.config)):
+            shape = (slots, length, len(mixture.layers), mixture.choices)
+            self._routing = torch.zeros(shape, dtype=torch.int16, device=model.device)
 
     def count_that_fit(self, prompts: Sequence[np.ndarray]) -> int:
         """The free slots and the token limit both apply, but the first prompt may exceed the token limit."""
@@ -149,9 +167,12 @@ class PackedDecoder:
 
     def cache_of(self, row: int, tokens: np.ndarray) -> RowCache:
         assert len(tokens) == self._lengths[row]
-        return RowCache(
-            tokens, {layer: cache[:, row, :, : len(tokens)].clone() for layer, cache in self._cache.items()}
-        )
+        layers = {layer: cache[:, row, :, : len(tokens)].clone() for layer, cache in self._cache.items()}
+        return RowCache(tokens, layers, None if self._routing is None else self._routing[row, : len(tokens)].clone())
+
+    def routing_of(self, row: int, first: int) -> np.ndarray:
+        assert self._routing is not None
+        return self._routing[row, first : self._lengths[row]].to("cpu", copy=True).numpy()
 
     def _step(
         self, tokens: Sequence[int], prompts: Sequence[np.ndarray], joining: _JoiningRows | _ResumingRows | None
@@ -165,7 +186,14 @@ class PackedDecoder:
             input_ids = np.append(input_ids, joining.tokens)
             positions = np.append(positions, joining.positions)
             last_indices = np.append(last_indices, running.count + joining.last_indices)
-        hidden = packed_forward(self._model, input_ids, positions, partial(self._attend, running, joining))
+        choices: list[Tensor] = []  # of each layer, [T, choices]
+        record = None if self._routing is None else partial(_record_choice, choices)
+        hidden = packed_forward(self._model, input_ids, positions, partial(self._attend, running, joining), record)
+        if self._routing is not None:
+            chosen = torch.stack(choices, dim=1).to(self._routing.dtype)
+            running.store_routing(self._routing, chosen[: running.count])
+            if joining:
+                joining.store_routing(self._routing, chosen[running.count :])
         self._lengths = np.array([*(self._lengths + 1), *map(len, prompts)], np.int64)
         lm_head = self._model.get_output_embeddings()
         return lm_head(hidden[to_device(last_indices, device)]).float()
@@ -177,6 +205,8 @@ class PackedDecoder:
             width = int(self._lengths[old_slots].max())
             for cache in self._cache.values():
                 cache[:, new_slots, :, :width] = cache[:, old_slots, :, :width]
+            if self._routing is not None:
+                self._routing[new_slots, :width] = self._routing[old_slots, :width]
         self._lengths = self._lengths[list(rows)]
 
     def _attend(
@@ -199,3 +229,8 @@ class PackedDecoder:
             own = slice(running.count, None)
             outputs.append(joining.attend(layer, cache, query[:, :, own], key[:, :, own], value[:, :, own], scale))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+
+def _record_choice(choices: list[Tensor], layer: int, scores: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+    choices.append(experts)
+    return scores, experts

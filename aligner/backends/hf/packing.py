@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from aligner.backends.experts import RoutingHook
 from aligner.models.architectures import architecture_of
 from aligner.models.length_effects import rope_switches
 from aligner.models.model_files import ModelFiles
@@ -53,9 +54,17 @@ def _attention(
     return aligner_attend(layer, query, key, value, scaling), None
 
 
-def packed_forward(model: PreTrainedModel, tokens: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:
+def packed_forward(
+    model: PreTrainedModel,
+    tokens: np.ndarray,
+    positions: np.ndarray,
+    attend: Attend,
+    routing: RoutingHook | None = None,
+) -> Tensor:
     """The last hidden states, [T, H]."""
     input_ids = to_device(tokens, model.device)[None]
     position_ids = to_device(positions, model.device)[None]
-    outputs = model.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False, aligner_attend=attend)
+    outputs = model.base_model(
+        input_ids=input_ids, position_ids=position_ids, use_cache=False, aligner_attend=attend, aligner_routing=routing
+    )
     return outputs.last_hidden_state[0]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from aligner.backends.hf.optimizer import Sliceable
 from aligner.backends.hf.placed_loading import Place
 from aligner.backends.interfaces import Row
 from aligner.backends.named_tensors import placeholder
+from aligner.backends.pack_routing import RoutingTally
 
 _OWN_ROWS = "aligner_own_rows"  # the attribute in which a weight on the meta device carries this rank's part of it
 
@@ -34,9 +36,9 @@ class _FSDPRoot(nn.Module):
         self.model = model
         self._forward_pass = forward_pass
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
+    def forward(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
         # FSDP hooks the backward pass on this tensor, which must not be a view.
-        return self._forward_pass(rows).clone()
+        return self._forward_pass(rows, tally).clone()
 
 
 class ShardedModelRunner(ModelRunner):
@@ -92,8 +94,8 @@ class ShardedModelRunner(ModelRunner):
         shards = {f"model.{name}": self.shard(weight, self.model.get_parameter(name)) for name, weight in empty.items()}
         self._root.load_state_dict(shards, strict=False, assign=True)
 
-    def _run(self, rows: Sequence[Row]) -> Tensor:
-        outputs = self._root(rows)
+    def _run(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
+        outputs = self._root(rows, tally)
         if not torch.is_grad_enabled():
             self.release_gathered_weights()
         return outputs
@@ -113,7 +115,7 @@ class ShardedBackend(HFBackend):
             weights = self.named_weights()
             updates = {}
         replica = self._replica
-        with replica.loaded_with(weights, runner.model.named_buffers()) as model, replica.adapted_by(updates):
+        with replica.loaded_with(chain(weights, runner.model.named_buffers())) as model, replica.adapted_by(updates):
             yield model
 
     @cached_property

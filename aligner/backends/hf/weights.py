@@ -53,9 +53,9 @@ class ModelWeights:
 
     def load(self, folder: Path | None, parameters: dict[str, Tensor]) -> None:
         """Restore `parameters`, which are those that train. Without a folder, they go back to their initial values."""
-        for name, weight in self._read(folder).items():
-            parameter = parameters[name]
-            local_shard(parameter).copy_(local_shard(self._runner.shard(weight, like=parameter)))
+        weights = self._read(folder)
+        for name, parameter in parameters.items():
+            local_shard(parameter).copy_(local_shard(self._runner.shard(weights[name], like=parameter)))
 
     def _read(self, folder: Path | None) -> dict[str, Tensor]:
         if self._adapters:

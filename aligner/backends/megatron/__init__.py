@@ -1,1 +1,1 @@
-"""The back end that runs megatron-core: tensor, pipeline, context and data parallel."""
+"""The back end that runs megatron-core: tensor, pipeline, context, expert and data parallel."""

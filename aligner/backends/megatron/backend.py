@@ -4,8 +4,9 @@ As there, a method marked *collective* communicates between ranks, so every rank
 """
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -21,14 +22,14 @@ from aligner.backends.megatron.groups import build_groups
 from aligner.backends.megatron.model import build_model
 from aligner.backends.megatron.optimizer import DistributedOptimizer, RankSnapshot
 from aligner.backends.megatron.optimizer_files import load_state, save_state
+from aligner.backends.megatron.parameter_table import ROUTER_BIAS
 from aligner.backends.megatron.pipeline import PipelineRunner
-from aligner.backends.megatron.weight_map import WeightMap
-from aligner.backends.named_tensors import help_to_gather, placeholder, weights_digest
+from aligner.backends.megatron.weights import MegatronWeights
+from aligner.backends.named_tensors import weights_digest
+from aligner.backends.pack_routing import read_counts, sum_tallies
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.world import World
-from aligner.models.export_files import ExportFiles
-from aligner.models.peft_folder import classifier_name
-from aligner.tensor_files import stream_tensors
+from aligner.models.architectures import mixture_of
 
 _FORMAT_1_FOLDER = "optimizer"
 
@@ -41,16 +42,17 @@ class MegatronBackend:
         groups = build_groups(spec.layout, world)
         self._groups = groups
         model = build_model(spec, world.compute, groups)
-        self._pipeline = PipelineRunner(spec, world.compute, groups, model)
-        self._weights = WeightMap(spec.files, model, groups)
-        self._load_initial_weights()
+        self._pipeline = PipelineRunner(spec, world, groups, model)
+        self._weights = MegatronWeights(spec, model, groups, world)
+        self._mixture = mixture_of(spec.files.config)
+        # On one rank, a second thread may precompute the first forward pass. The adapters' switch and the dispatcher
+        # of tokens to experts have one state for both.
+        self._forward_lock = threading.RLock()
         self._forward_count = 0
         self._snapshot: RankSnapshot | None = None
         if spec.training:
             self._optimizer = DistributedOptimizer(model, groups, spec.training, spec.files.purpose == "critic")
             self._pipeline.wait_for_weights = self._optimizer.wait_for_weights
-        if spec.training and world.rank == 0:
-            self._export_files = ExportFiles(spec.files)
 
     # Scoring
 
@@ -58,12 +60,16 @@ class MegatronBackend:
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
         """Collective."""
         micro_batches = self._pipeline.micro_batches(rows, self._spec.micro_batch_rows, pairs=False)
-        outputs = self._pipeline.forward(rows, micro_batches)
+        with self._forward_lock:
+            outputs = self._pipeline.forward(rows, micro_batches)
         self._forward_count += len(micro_batches)
         return [outputs[i] for i in range(len(rows))]
 
     def score_without_adapters(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        raise TypeError("the megatron back end has no adapters")
+        """Collective."""
+        assert self._weights.adapters is not None
+        with self._forward_lock, self._weights.adapters.disabled():
+            return self.score(rows)
 
     def digest(self) -> str:
         """Collective."""
@@ -78,7 +84,8 @@ class MegatronBackend:
     def precompute_first_forward(self, rows: Sequence[Row]) -> dict[int, np.ndarray]:
         """Collective."""
         self._forward_count += 1
-        return self._pipeline.precompute(rows, self._training_micro_batches(rows)[0])
+        with self._forward_lock:
+            return self._pipeline.precompute(rows, self._training_micro_batches(rows)[0])
 
     @torch.enable_grad()
     def train_step(self, rows: Sequence[Row], loss: Loss, lr_factor: float) -> StepResult:
@@ -87,14 +94,16 @@ class MegatronBackend:
         result = self._pipeline.forward_backward(rows, self._training_micro_batches(rows), loss, self._optimizer.ddp)
         # A replica's tensor- and context-parallel ranks all have its loss.
         own_loss = result.loss * (self._groups.tp.rank() == 0 and self._groups.cp.rank() == 0)
-        totals = torch.stack([self._optimizer.own_squared_norm().to(own_loss.device), own_loss])
+        own_counts = sum_tallies(result.tallies, self._mixture, own_loss.device)
+        totals = torch.cat([self._optimizer.own_squared_norm().to(own_loss.device)[None], own_loss[None], own_counts])
         dist.all_reduce(totals, group=self._groups.intra_dist_opt)
-        outputs, (squared_norm, total_loss) = result.outputs.read_with(*totals)
+        outputs, (squared_norm, total_loss, *counts) = result.outputs.read_with(totals)
         grad_norm = math.sqrt(squared_norm)
         check_finite(total_loss, grad_norm)
         self._optimizer.step(grad_norm, lr_factor)
         outputs = self._pipeline.from_last_stage(outputs)
-        return StepResult(total_loss, grad_norm, [outputs[i] for i in range(len(rows))])
+        routing = read_counts(counts, self._mixture)
+        return StepResult(total_loss, grad_norm, [outputs[i] for i in range(len(rows))], routing)
 
     def _training_micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
         training = self._spec.training
@@ -123,65 +132,65 @@ class MegatronBackend:
 
     def export(self, folder: Path) -> None:
         """Collective."""
-        if self.world.rank == 0:
-            dtype = self.world.compute.dtype
-            placeholders = {name: placeholder(shape, dtype) for name, shape in self._weights.shapes.items()}
-            stream_tensors(self.named_weights(), placeholders, folder, "model")
-            files = self._spec.files
-            architecture = None if files.purpose == "policy" else classifier_name(files.config)
-            self._export_files.write(folder, architecture, dtype)
-        else:
-            help_to_gather(self.named_weights())
-        self.world.barrier()
+        self._pipeline.wait_for_weights()
+        self._weights.export(folder)
 
     def save_weights(self, folder: Path) -> None:
         """Collective."""
-        self.export(folder)
+        self._pipeline.wait_for_weights()
+        self._weights.save(folder)
 
     def save_optimizer(self, folder: Path) -> None:
         """Collective."""
-        save_state(self._optimizer, self._weights, folder, self.world)
+        save_state(self._optimizer, self._weights.trained, folder, self.world)
         self.offload_optimizer()
 
     def load(self, weights: Path | None, optimizer: Path | None) -> None:
         """Collective."""
         self._pipeline.drop_precomputed()
-        if weights:
-            self._weights.load(str(weights), zero_head=False)
-        else:
-            self._load_initial_weights()
+        self._weights.load(weights)
         self._optimizer.reset()
         if optimizer and (optimizer / _FORMAT_1_FOLDER).exists():
             self._optimizer.load_format_1(optimizer / _FORMAT_1_FOLDER)
         elif optimizer:
-            load_state(self._optimizer, self._weights, optimizer)
+            load_state(self._optimizer, self._weights.trained, optimizer)
 
     def checkpoint_bytes(self, with_optimizer: bool) -> int:
-        bytes_per_parameter = self.world.compute.dtype.itemsize
+        saved = self._weights.trained if self._weights.adapters else self._weights.base
+        size = sum(weight.nbytes for weight in saved.placeholders.values())
         if with_optimizer:
-            bytes_per_parameter += torch.float32.itemsize * len(self._optimizer.state_kinds)
-        return bytes_per_parameter * sum(math.prod(shape) for shape in self._weights.shapes.values())
-
-    def _load_initial_weights(self) -> None:
-        """A critic that starts from a causal language model gets a head of zeros."""
-        files = self._spec.files
-        self._weights.load(files.source, zero_head=files.purpose == "critic" and not files.is_classifier)
+            trained = sum(math.prod(shape) for shape in self._weights.trained.shapes.values())
+            size += trained * torch.float32.itemsize * len(self._optimizer.state_kinds)
+        return size
 
     # Generation
 
-    def generation_model(self) -> AbstractContextManager[GenerationModel]:
+    @contextmanager
+    def generation_model(self) -> Iterator[GenerationModel]:
         """Collective."""
         self.offload_optimizer()
-        return self._generation_replica.loaded_with(self.named_weights())
+        self._pipeline.wait_for_weights()
+        adapters = self._weights.adapters
+        if adapters and self.world.compute.dtype != torch.float32:
+            # Merged into a bf16 weight, a small update would be rounded away.
+            weights = self._weights.base.gather()
+            updates = adapters.updates()
+        else:
+            weights = self._weights.gathered()
+            updates = {}
+        replica = self._generation_replica
+        with replica.loaded_with(weights) as model, replica.adapted_by(updates):
+            yield model
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Collective."""
         self._pipeline.wait_for_weights()
-        return self._weights.gather()
+        return ((name, weight) for name, weight in self._weights.gathered() if not name.endswith(ROUTER_BIAS))
 
     def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Collective."""
-        return self.named_weights()
+        self._pipeline.wait_for_weights()
+        return self._weights.as_stored()
 
     @cached_property
     def _generation_replica(self) -> GenerationReplica:

@@ -12,6 +12,7 @@ _PIPELINE = 0
 _DATA = 1
 _CONTEXT = 2
 _TENSOR = 3
+_EXPERT = 2  # in the experts' grid, after the first two
 
 
 def build_groups(layout: Layout, world: World) -> ProcessGroupCollection:
@@ -23,6 +24,9 @@ def build_groups(layout: Layout, world: World) -> ProcessGroupCollection:
     _set_required_globals(tensor_group.rank())
     pipelines = _ranks_along(grid, _PIPELINE)
     first_and_last_stages = [sorted({stages[0], stages[-1]}) for stages in pipelines]
+    # The experts have a grid of their own over the same ranks. Tensor parallelism does not split an expert.
+    expert_grid = grid.view(layout.pipeline, layout.expert_copies, layout.expert)
+    expert_group = world.group(_ranks_along(expert_grid, _EXPERT))
     return ProcessGroupCollection(
         tp=tensor_group,
         cp=world.group(_ranks_along(grid, _CONTEXT)),
@@ -32,9 +36,12 @@ def build_groups(layout: Layout, world: World) -> ProcessGroupCollection:
         dp_cp=data_and_context_group,
         embd=world.group(first_and_last_stages),  # for tied embeddings; None on a middle stage
         pos_embd=None,
-        ep=world.group([[rank] for rank in range(world.size)]),  # there is no expert parallelism
-        expt_dp=data_and_context_group,
-        tp_ep_pp=model_group,
+        tp_cp=world.group(_ranks_along(grid, _CONTEXT, _TENSOR)),
+        ep=expert_group,
+        expt_tp=world.group([[rank] for rank in range(world.size)]),
+        tp_ep=expert_group,
+        expt_dp=world.group(_ranks_along(expert_grid, _DATA)),
+        tp_ep_pp=world.group(_ranks_along(expert_grid, _PIPELINE, _EXPERT)),
         intra_dist_opt=world.group([list(range(world.size))]),
     )
 

@@ -12,15 +12,17 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from aligner.backends.experts import RoutingHook
 from aligner.backends.packed_rows import PackAttention
 
 
 class PackParams(PackedSeqParams):
     """megatron-core passes this to each layer's attention. With no `qkv_format`, it treats the pack as one row."""
 
-    def __init__(self, attention: PackAttention) -> None:
+    def __init__(self, attention: PackAttention, routing: RoutingHook | None) -> None:
         super().__init__()
         self.attention = attention
+        self.routing = routing
 
 
 class PackedCoreAttention(nn.Module):

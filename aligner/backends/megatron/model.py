@@ -12,25 +12,29 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from aligner.backends.experts import pass_hook_to_router
+from aligner.backends.hf.model_classes import empty_model
 from aligner.backends.megatron.layers import PackedCoreAttention, PackParams, ReplicatedHead, SequenceParallelRMSNorm
-from aligner.backends.packed_rows import PackAttention
+from aligner.backends.megatron.mixture_layers import use_own_layers
 from aligner.backends.spec import ModelSpec
 from aligner.distributed.device import ComputeDevice
-from aligner.models.architectures import architecture_of, head_size
+from aligner.models.architectures import architecture_of, head_size, mixture_of
+from aligner.models.mixtures import Mixture
 
 
 class MegatronModel(GPTModel):
-    def forward(self, tokens: Tensor, positions: Tensor, attention: PackAttention) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, pack: PackParams) -> Tensor:
         """From a pack's tokens and their positions, both [T], to this stage's hidden states [T, 1, H].
 
         GPTModel's own method ignores positions. It also applies the head at every one, and not only where it is read.
         """
         hidden = self.embedding(tokens[None], position_ids=None) if self.pre_process else None
+        if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
+            hidden = hidden.requires_grad_()  # with LoRA, the backward pass would skip a stage, or a recomputed layer
         angles = torch.outer(positions.float(), self.rotary_pos_emb.inv_freq)
         rope = torch.cat([angles, angles], dim=-1)[:, None, None]
-        return self.decoder(hidden, attention_mask=None, rotary_pos_emb=rope, packed_seq_params=PackParams(attention))
+        return self.decoder(hidden, attention_mask=None, rotary_pos_emb=rope, packed_seq_params=pack)
 
     def tie_embeddings_and_output_weights_state_dict(
         self, state: ShardedStateDict, output_key: str, embedding_key: str, metadata: object = None
@@ -49,7 +53,7 @@ class MegatronModel(GPTModel):
 
 
 def build_model(spec: ModelSpec, compute: ComputeDevice, groups: ProcessGroupCollection) -> MegatronModel:
-    """Collective. This rank's part of the model, with its weights not yet set."""
+    """Collective. This rank's part of the model, with its weights not yet set. None of them trains yet."""
     files = spec.files
     layout = spec.layout
     is_policy = files.purpose == "policy"
@@ -57,7 +61,7 @@ def build_model(spec: ModelSpec, compute: ComputeDevice, groups: ProcessGroupCol
     padded_vocab_size = math.ceil(files.vocab_size / layout.tensor) * layout.tensor  # the added rows are never read
     model = MegatronModel(
         config,
-        _layer_spec(config, compute),
+        _block_spec(spec, config, compute, groups.pp.rank()),
         vocab_size=padded_vocab_size,
         max_sequence_length=files.context_length,
         pre_process=groups.pp.rank() == 0,
@@ -67,10 +71,14 @@ def build_model(spec: ModelSpec, compute: ComputeDevice, groups: ProcessGroupCol
         pg_collection=groups,
     )
     # The frequencies come from transformers: megatron-core hard-codes three of the four constants of Llama 3's scaling.
-    model.rotary_pos_emb.inv_freq = LlamaRotaryEmbedding(files.config).inv_freq.clone().to(compute.device)
+    rope_class = type(empty_model(files).base_model.rotary_emb)
+    model.rotary_pos_emb.inv_freq = rope_class(files.config).inv_freq.clone().to(compute.device)
+    if mixture_of(files.config):
+        for layer in model.decoder.layers:
+            pass_hook_to_router(layer, lambda kwargs: kwargs["packed_seq_params"].routing)
     if model.post_process and not is_policy:
         model.output_layer = ReplicatedHead(config.hidden_size, files.num_attributes, compute.dtype, groups)
-    return model.to(compute.device).requires_grad_(spec.training is not None)
+    return model.to(compute.device).requires_grad_(False)
 
 
 def _transformer_config(spec: ModelSpec, compute: ComputeDevice) -> TransformerConfig:
@@ -110,7 +118,23 @@ def _transformer_config(spec: ModelSpec, compute: ComputeDevice) -> TransformerC
         calculate_per_token_loss=True,  # gradients are then summed, not averaged, over micro-batches and ranks
         finalize_model_grads_func=_finalize_gradients if spec.training else None,
         **recompute,
+        **_expert_settings(mixture_of(hf_config), layout.expert),
     )
+
+
+def _expert_settings(mixture: Mixture | None, expert_ranks: int) -> dict[str, object]:
+    """No capacity is set, so no token is dropped."""
+    if mixture is None:
+        return {}
+    return {
+        "num_moe_experts": mixture.experts,
+        "moe_router_topk": mixture.choices,
+        "moe_router_pre_softmax": True,  # only its checks read this, which refuse one choice without it
+        "moe_ffn_hidden_size": mixture.width,
+        "moe_shared_expert_intermediate_size": mixture.shared_width or None,
+        "expert_model_parallel_size": expert_ranks,
+        "expert_tensor_parallel_size": 1,
+    }
 
 
 def _finalize_gradients(chunks: list[nn.Module], token_count: Tensor | None, **options: object) -> None:
@@ -118,19 +142,41 @@ def _finalize_gradients(chunks: list[nn.Module], token_count: Tensor | None, **o
     finalize_model_grads(chunks, None, **options)
 
 
-def _layer_spec(config: TransformerConfig, compute: ComputeDevice) -> ModuleSpec | TransformerBlockSubmodules:
+def _block_spec(
+    spec: ModelSpec, config: TransformerConfig, compute: ComputeDevice, stage: int
+) -> TransformerBlockSubmodules:
     """Transformer Engine's linear layers and norms where they can run, and otherwise megatron-core's local ones."""
-    if compute.device.type == "cuda" and config.bf16 and importlib.util.find_spec("transformer_engine"):
-        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+    has_adapters = spec.training and spec.training.lora  # they need the output of a norm that it would fuse away
+    can_run = compute.device.type == "cuda" and config.bf16 and importlib.util.find_spec("transformer_engine")
+    build_layer = _local_layer
+    final_norm = SequenceParallelRMSNorm
+    if can_run and not has_adapters:
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        build_layer = _transformer_engine_layer
+        final_norm = TENorm
+    mixture = mixture_of(spec.files.config)
+    layers_per_stage = config.num_layers // config.pipeline_model_parallel_size
+    layers = []
+    for index in range(stage * layers_per_stage, (stage + 1) * layers_per_stage):
+        experts = mixture.experts if mixture and index in mixture.layers else None
+        layer = build_layer(config, experts)
         layer.submodules.self_attention.submodules.core_attention = PackedCoreAttention
-        return layer
-    layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+        if mixture and experts:
+            use_own_layers(layer.submodules.mlp, mixture, index)
+        layers.append(layer)
+    return TransformerBlockSubmodules(layers, layer_norm=final_norm)
+
+
+def _transformer_engine_layer(config: TransformerConfig, experts: int | None) -> ModuleSpec:
+    return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(experts, qk_layernorm=config.qk_layernorm)
+
+
+def _local_layer(config: TransformerConfig, experts: int | None) -> ModuleSpec:
+    layer = gpt_layer_specs.get_gpt_layer_local_spec(experts, normalization="RMSNorm")
     layer.submodules.input_layernorm = SequenceParallelRMSNorm
     layer.submodules.pre_mlp_layernorm = SequenceParallelRMSNorm
-    attention = layer.submodules.self_attention.submodules
-    attention.core_attention = PackedCoreAttention
     if config.qk_layernorm:
-        attention.q_layernorm = SequenceParallelRMSNorm
-        attention.k_layernorm = SequenceParallelRMSNorm
-    layers_per_stage = config.num_layers // config.pipeline_model_parallel_size
-    return TransformerBlockSubmodules([layer] * layers_per_stage, layer_norm=SequenceParallelRMSNorm)
+        layer.submodules.self_attention.submodules.q_layernorm = SequenceParallelRMSNorm
+        layer.submodules.self_attention.submodules.k_layernorm = SequenceParallelRMSNorm
+    return layer

@@ -4,7 +4,6 @@ Shapes: T of this rank's tokens, H hidden channels, N positions that are read, C
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -17,9 +16,12 @@ from torch import Tensor
 from aligner.backends.chunks import in_chunks
 from aligner.backends.interfaces import Row
 from aligner.backends.megatron.groups import zigzag_spans
+from aligner.backends.megatron.layers import PackParams
 from aligner.backends.megatron.model import MegatronModel
+from aligner.backends.pack_routing import PackRouting, RoutingTally
 from aligner.backends.packed_rows import PackAttention, PackedRows
 from aligner.backends.spec import ModelSpec
+from aligner.models.architectures import mixture_of
 from aligner.to_device import to_device
 
 
@@ -27,18 +29,25 @@ class PackedMicroBatch:
     """This context-parallel rank's tokens of some packed rows."""
 
     def __init__(
-        self, rows: Sequence[Row], spec: ModelSpec, groups: ProcessGroupCollection, device: torch.device
+        self, rows: list[Row], spec: ModelSpec, groups: ProcessGroupCollection, device: torch.device, trains: bool
     ) -> None:
+        self.rows = rows
         self._spec = spec
         self._groups = groups
-        pack = PackedRows([row.tokens for row in rows], _length_multiple(spec))
+        pack = PackedRows([row.tokens for row in rows], _length_multiple(spec), [row.routed_experts for row in rows])
         spans = [zigzag_spans(len(pack.tokens), spec.layout.context, rank) for rank in range(spec.layout.context)]
         by_rank = np.stack([np.concatenate([np.arange(s.start, s.stop) for s in own]) for own in spans])
         own_indices = by_rank[groups.cp.rank()]
         self.tokens = to_device(pack.tokens[own_indices], device, torch.int64)
         self.positions = to_device(pack.positions[own_indices], device)
         places = by_rank.flatten().argsort()  # of each of the pack's tokens, when the ranks' tokens are joined
-        self.attention = PackAttention(pack, device, spans[groups.cp.rank()], places)
+        mixture = mixture_of(spec.files.config)
+        self.tally = RoutingTally.of(spec.training, mixture) if trains and spec.training else None
+        routing = None
+        if mixture:  # it has sequence parallelism, so each tensor-parallel rank routes a part of the tokens
+            routed_indices = np.split(own_indices, spec.layout.tensor)[groups.tp.rank()]
+            routing = PackRouting(rows, pack, device, self.tally, routed_indices, groups.tp_cp)
+        self.params = PackParams(PackAttention(pack, device, spans[groups.cp.rank()], places), routing)
 
         ranks, places_in_rank = np.divmod(places[pack.indices_from([row.first for row in rows])], len(own_indices))
         own_outputs = np.flatnonzero(ranks == groups.cp.rank())

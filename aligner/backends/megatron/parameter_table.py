@@ -1,4 +1,4 @@
-"""Which Hugging Face weights each megatron-core parameter is made of.
+"""Which Hugging Face weights each megatron-core parameter is made of, as transformers names them in memory.
 
 To add an architecture's weights, give it a flag in models/architectures.py, pass that flag to megatron-core in
 model.py, and add a `ParameterMapping` for each new parameter here. `qkv_bias` and `qk_norm` are examples.
@@ -9,10 +9,13 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
-from aligner.models.architectures import architecture_of, head_size
+from aligner.models.architectures import architecture_of, head_size, mixture_of
+from aligner.models.mixtures import Mixture
 from aligner.models.model_files import ModelFiles
 
 SCORE_WEIGHT = "score.weight"  # a reward or value head
+ROUTER_WEIGHT = "mlp.gate.weight"
+ROUTER_BIAS = "mlp.gate.e_score_correction_bias"  # it never trains, and transformers has it as a buffer
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class ParameterMapping:
     interleave: int = 1  # how many times the weights alternate within a shard: Q, K and V do so once per key head
     transformer_engine_name: str | None = None  # if it differs: those layers fuse a norm into the next linear layer
     stage: int = 0
+    by_expert: bool = False  # `shard_dim` counts experts, and is split by expert parallelism instead
+    float32: bool = False  # whatever the compute dtype is
+
+    def holds(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self.hf_shapes)
 
 
 def parameter_mappings(files: ModelFiles, tensor_size: int, num_stages: int) -> Iterator[ParameterMapping]:
@@ -36,9 +44,11 @@ def parameter_mappings(files: ModelFiles, tensor_size: int, num_stages: int) -> 
     )
     yield embeddings
 
+    mixture = mixture_of(config)
     layers_per_stage = config.num_hidden_layers // num_stages
     for layer in range(config.num_hidden_layers):
-        for mapping in (*_attention_mappings(config, tensor_size), *_mlp_mappings(config)):
+        in_mlp = _mixture_mappings(mixture, hidden) if mixture and layer in mixture.layers else _dense_mappings(config)
+        for mapping in (*_attention_mappings(config, tensor_size), *in_mlp):
             yield _in_layer(mapping, layer, layers_per_stage)
 
     last = num_stages - 1
@@ -93,21 +103,33 @@ def _attention_mappings(config: PreTrainedConfig, tensor_size: int) -> Iterator[
     )
 
 
-def _mlp_mappings(config: PreTrainedConfig) -> Iterator[ParameterMapping]:
+def _dense_mappings(config: PreTrainedConfig) -> Iterator[ParameterMapping]:
     """The names are relative to a layer."""
-    hidden = config.hidden_size
-    intermediate = config.intermediate_size
     yield ParameterMapping(
         "pre_mlp_layernorm.weight",
-        {"post_attention_layernorm.weight": (hidden,)},
+        {"post_attention_layernorm.weight": (config.hidden_size,)},
         transformer_engine_name="mlp.linear_fc1.layer_norm_weight",
     )
-    yield ParameterMapping(
-        "mlp.linear_fc1.weight",
-        {"mlp.gate_proj.weight": (intermediate, hidden), "mlp.up_proj.weight": (intermediate, hidden)},
-        shard_dim=0,
-    )
-    yield ParameterMapping("mlp.linear_fc2.weight", {"mlp.down_proj.weight": (hidden, intermediate)}, shard_dim=1)
+    yield from _mlp_mappings("mlp", config.hidden_size, config.intermediate_size)
+
+
+def _mixture_mappings(mixture: Mixture, hidden: int) -> Iterator[ParameterMapping]:
+    """The names are relative to a layer. stored_model.py converts the experts from and to their form on disk."""
+    yield ParameterMapping("pre_mlp_layernorm.weight", {"post_attention_layernorm.weight": (hidden,)})
+    yield ParameterMapping("mlp.router.weight", {ROUTER_WEIGHT: (mixture.experts, hidden)})
+    if mixture.groups:
+        yield ParameterMapping("mlp.router.bias", {ROUTER_BIAS: (mixture.experts,)}, float32=True)
+    shapes = {"mlp.experts.gate_up_proj": (2 * mixture.width, hidden), "mlp.experts.down_proj": (hidden, mixture.width)}
+    for name, shape in shapes.items():
+        yield ParameterMapping(name, {name: (mixture.experts, *shape)}, shard_dim=0, by_expert=True)
+    if mixture.shared_width:
+        yield from _mlp_mappings("mlp.shared_experts", hidden, mixture.shared_width)
+
+
+def _mlp_mappings(mlp: str, hidden: int, width: int) -> Iterator[ParameterMapping]:
+    gate_and_up = {f"{mlp}.gate_proj.weight": (width, hidden), f"{mlp}.up_proj.weight": (width, hidden)}
+    yield ParameterMapping(f"{mlp}.linear_fc1.weight", gate_and_up, shard_dim=0)
+    yield ParameterMapping(f"{mlp}.linear_fc2.weight", {f"{mlp}.down_proj.weight": (hidden, width)}, shard_dim=1)
 
 
 def _in_layer(mapping: ParameterMapping, layer: int, layers_per_stage: int) -> ParameterMapping:

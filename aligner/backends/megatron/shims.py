@@ -13,6 +13,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -64,13 +65,31 @@ class _CpuDeviceMeta(type):
         return isinstance(instance, torch.device)
 
 
+class _NoStream:
+    """Stands for a CUDA stream or event. The dispatcher of tokens to experts waits on both, and a CPU never has to."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def wait_stream(self, other: object) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+
 def _cpu_torch() -> _ModuleProxy:
     cuda = _ModuleProxy(
         torch.cuda,
         is_available=lambda: False,  # a role may be told to use the CPU of a machine that has a GPU
         current_device=lambda: _CPU,
         synchronize=lambda device=None: None,
-        current_stream=torch.cpu.current_stream,
+        Stream=_NoStream,
+        current_stream=_NoStream,
+        stream=lambda stream: nullcontext(),
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=torch.get_rng_state,

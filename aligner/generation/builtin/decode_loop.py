@@ -7,12 +7,14 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from aligner.backends.decoder import Decoder, GenerationModel, ResumableDecoder
+from aligner.backends.decoder import Decoder, GenerationModel, ResumableDecoder, RoutingDecoder
 from aligner.config.actor import RolloutConfig
 from aligner.generation.builtin.kept_caches import KeptCaches
 from aligner.generation.builtin.sampling import Sampler, read_samples
 from aligner.generation.engine_api import Completion, GenerationRequest
 from aligner.generation.stopping import StopRule
+from aligner.models.architectures import mixture_of
+from aligner.models.mixtures import Mixture
 from aligner.models.model_files import ModelFiles
 from aligner.rollouts.rollout import FinishReason
 
@@ -23,13 +25,15 @@ class DecodeRules:
     stop: StopRule
     min_length: int
     max_length: int
+    recorded: Mixture | None = None  # the policy's experts, if completions are to say which ones sampled them
 
     @classmethod
     def of(cls, ppo: RolloutConfig, policy: ModelFiles, max_length: int) -> "DecodeRules":
         stop = StopRule(policy.tokenizer, policy.end_tokens(), ppo.sampling_params.end_strings)
         vocabulary_size = min(policy.tokenizer.size, policy.vocab_size)
         sampler = Sampler(ppo.sampling_params, stop.end_tokens, vocabulary_size)
-        return cls(sampler, stop, min_length=ppo.length_params.min_length, max_length=max_length)
+        recorded = mixture_of(policy.config) if ppo.replay_routing else None
+        return cls(sampler, stop, ppo.length_params.min_length, max_length, recorded)
 
 
 class _DecodingRow:
@@ -39,13 +43,14 @@ class _DecodingRow:
         self.index = index  # among the requests
         self.max_length = request.limit(max_length)
         self.prompt_length = len(request.prompt)
+        self.routed_tokens = request.routed_tokens
         self.tokens: list[int] = request.prompt.tolist()  # the prompt, and the response so far
         self.logprobs: list[float] = []  # one for each token of the response
         self.random = np.random.default_rng(request.seed)
 
-    def completion(self, finish_reason: FinishReason) -> Completion:
+    def completion(self, finish_reason: FinishReason, routed_experts: np.ndarray | None) -> Completion:
         response = np.array(self.tokens[self.prompt_length :], np.int64)
-        return Completion(response, np.array(self.logprobs, np.float32), finish_reason)
+        return Completion(response, np.array(self.logprobs, np.float32), finish_reason, routed_experts)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class DecodeLoop:
         resuming = [i for i in ordered if kept.has(i)]
         fresh = [i for i in ordered if not kept.has(i)]
         longest_row = max(len(request.prompt) + request.limit(self.rules.max_length) for request in requests.values())
-        decoder = self.model.decoder(len(requests), longest_row, max_rows)
+        decoder = self.model.decoder(len(requests), longest_row, max_rows, self.rules.recorded is not None)
         resumable = decoder if kept.is_in_use and isinstance(decoder, ResumableDecoder) else None
         rows: list[_DecodingRow] = []
         completions: dict[int, Completion] = {}
@@ -83,7 +88,7 @@ class DecodeLoop:
                 logits, joined = _start_some(decoder, tokens, fresh, requests)
             rows += [_DecodingRow(i, requests[i], self.rules.max_length) for i in joined]
             self._append_next_tokens(rows, logits)
-            completions |= self._completions_of_ended(rows)
+            completions |= self._completions_of_ended(rows, decoder)
             running = _compacted([row.index not in completions for row in rows])
             if len(running) < len(rows):
                 for slot, row in enumerate(rows):
@@ -103,14 +108,20 @@ class DecodeLoop:
             row.tokens.append(token)
             row.logprobs.append(logprob)
 
-    def _completions_of_ended(self, rows: Sequence[_DecodingRow]) -> dict[int, Completion]:
+    def _completions_of_ended(self, rows: Sequence[_DecodingRow], decoder: Decoder) -> dict[int, Completion]:
         """By request index, for the rows that have just finished or reached the length limit."""
         completions = {}
-        for row in rows:
+        for slot, row in enumerate(rows):
             reason = self.rules.stop.finish_reason(row.tokens, row.prompt_length)
             if reason or len(row.logprobs) == row.max_length:
-                completions[row.index] = row.completion(reason or "length")
+                completions[row.index] = row.completion(reason or "length", self._routing(decoder, slot, row))
         return completions
+
+    def _routing(self, decoder: Decoder, slot: int, row: _DecodingRow) -> np.ndarray | None:
+        if self.rules.recorded is None:
+            return None
+        assert isinstance(decoder, RoutingDecoder)
+        return self.rules.recorded.compact(decoder.routing_of(slot, row.routed_tokens))
 
 
 def _start_some(

@@ -30,11 +30,12 @@ class GeneratorDescription:
     shares_gpus: bool
     devices: int  # of one replica
     why_no_adapters: str = ""  # if it was asked to take them, and cannot
+    returns_routing: bool = False
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GeneratorDescription":
-        """Ignores the fields that a later version of aligner has added."""
-        return cls(**{field.name: data[field.name] for field in fields(cls)})
+        """Ignores the fields that a later version of aligner has added. An earlier one lacks those with defaults."""
+        return cls(**{field.name: data[field.name] for field in fields(cls) if field.name in data})
 
 
 def model_location(files: ModelFiles) -> str:

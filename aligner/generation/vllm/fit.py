@@ -32,6 +32,8 @@ class GeneratorFit:
             )
         if self.config.model.ppo.generation.weight_transfer == "nccl" and not description.takes_nccl:
             raise UserError(f"model.ppo.generation.weight_transfer=nccl: start {replica} with weight_transfer=nccl.")
+        if self.config.model.ppo.replay_routing and not description.returns_routing:
+            raise UserError(f"model.ppo.replay_routing=true: start {replica} with return_routing=true.")
         self.dtype = self.dtype or description.dtype
         if description.dtype != self.dtype:
             raise UserError(f"Another replica than {replica} runs in {self.dtype}. Give all one trainer.precision.")

@@ -5,6 +5,8 @@ temperature of 1. So vLLM's raw log-probs are the policy's: tempered, and before
 Validation may draw at another temperature, and its requests then have the ratio of the two.
 """
 
+import base64
+import io
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +18,8 @@ from aligner.errors import NonFinite
 from aligner.generation.engine_api import Completion, GenerationRequest
 from aligner.generation.stopping import StopRule
 from aligner.generation.vllm.replica import Replica, ReplicaDown
+from aligner.models.architectures import mixture_of
+from aligner.models.mixtures import Mixture
 from aligner.models.model_files import ModelFiles
 
 _MAX_BANNED_TOKENS = 1024  # vLLM's limit on a request's logit_bias
@@ -29,10 +33,12 @@ class VllmSampler:
     max_length: int
     spare_tokens: range  # many LM heads have rows that belong to no token
     drawing: SamplingConfig | None = None  # draws the tokens in place of the run's settings
+    recorded: Mixture | None = None  # the policy's experts, if completions are to say which ones sampled them
 
     @classmethod
     def of(cls, ppo: RolloutConfig, policy: ModelFiles, stop: StopRule, max_length: int) -> "VllmSampler":
-        return cls(ppo, stop, max_length, spare_tokens=range(policy.tokenizer.size, policy.vocab_size))
+        recorded = mixture_of(policy.config) if ppo.replay_routing else None
+        return cls(ppo, stop, max_length, range(policy.tokenizer.size, policy.vocab_size), recorded=recorded)
 
     def drawing_with(self, sampling: SamplingConfig | None) -> "VllmSampler":
         return replace(self, drawing=sampling)
@@ -47,18 +53,22 @@ class VllmSampler:
         banned = deque(self.spare_tokens[:_MAX_BANNED_TOKENS], _MAX_BANNED_TOKENS)
         seeds = np.random.default_rng(request.seed)
         max_length = request.limit(self.max_length)
+        routing = _Routing(self.recorded, request.routed_tokens)
         while True:
             parameters = self._parameters(len(logprobs), max_length, int(seeds.integers(2**63)), banned)
-            for token, logprob in await _generate(replica, tokens, parameters):
+            choice = await _generate(replica, tokens, parameters | routing.parameters_after(len(tokens)))
+            routing.add(choice)
+            for token, entry in zip(choice["token_ids"], choice["logprobs"]["content"], strict=True):
                 if token in self.spare_tokens:  # there are more of them than a request can ban
                     banned.append(token)
                     break
                 tokens.append(token)
-                logprobs.append(logprob)
+                logprobs.append(entry["logprob"])
                 reason = self.stop.finish_reason(tokens, len(request.prompt))
                 if reason or len(logprobs) == max_length:
                     response = np.array(tokens[len(request.prompt) :], np.int64)
-                    return Completion(response, np.array(logprobs, np.float32), reason or "length")
+                    experts = routing.within(len(tokens))
+                    return Completion(response, np.array(logprobs, np.float32), reason or "length", experts)
 
     def _parameters(self, length_so_far: int, max_length: int, seed: int, banned: deque[int]) -> dict[str, object]:
         sampling = self.drawing or self.ppo.sampling_params
@@ -81,8 +91,33 @@ class VllmSampler:
         }
 
 
-async def _generate(replica: Replica, prompt: list[int], parameters: dict[str, object]) -> list[tuple[int, float]]:
-    """Each sampled token with its log-prob, once the reply has proved which weights sampled them."""
+class _Routing:
+    """Joins the experts that vLLM reports in the replies for one response. With no `mixture`, it does nothing."""
+
+    def __init__(self, mixture: Mixture | None, first: int) -> None:
+        self._mixture = mixture
+        self._first = first
+        self._experts: np.ndarray | None = None
+
+    def within(self, length: int) -> np.ndarray | None:
+        """For a sequence of `length` tokens. Its last token has no experts, and vLLM may have gone on beyond it."""
+        return None if self._experts is None else self._experts[: length - 1 - self._first]
+
+    def parameters_after(self, length: int) -> dict[str, object]:
+        """For a request whose prompt has `length` tokens."""
+        self._experts = self.within(length)
+        known = 0 if self._experts is None else len(self._experts)
+        return {"routed_experts_prompt_start": self._first + known} if self._mixture else {}
+
+    def add(self, choice: dict[str, Any]) -> None:
+        if self._mixture:
+            by_layer = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))  # with the dense layers too
+            new = self._mixture.compact(by_layer[:, self._mixture.layers])
+            self._experts = new if self._experts is None else np.concatenate([self._experts, new])
+
+
+async def _generate(replica: Replica, prompt: list[int], parameters: dict[str, object]) -> dict[str, Any]:
+    """The sampled tokens with their log-probs, once the reply has proved which weights sampled them."""
     label = replica.label
     body = {"model": replica.model, "token_ids": prompt, "sampling_params": parameters}
     (choice,) = (await replica.call("/inference/v1/generate", body))["choices"]
@@ -94,4 +129,4 @@ async def _generate(replica: Replica, prompt: list[int], parameters: dict[str, o
     sampled: list[dict[str, Any]] = choice["logprobs"]["content"]
     if any(entry["rank"] is None for entry in sampled):  # that is how vLLM reports a NaN
         raise NonFinite("The policy's logits are not finite. Lower model.optim.lr, or check its weights.")
-    return [(token, entry["logprob"]) for token, entry in zip(choice["token_ids"], sampled, strict=True)]
+    return choice

@@ -1,6 +1,6 @@
 """Runs inside vLLM, whose environment does not have aligner. So it imports only the standard library.
 
-Its folder goes on vLLM's PYTHONPATH, and must hold nothing else. aligner/generation/vllm/replica.py calls its routes.
+Its folder goes on vLLM's PYTHONPATH, and must hold only such code. aligner/generation/vllm/replica.py calls its routes.
 """
 
 import hmac

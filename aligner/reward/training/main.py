@@ -6,6 +6,7 @@ from pathlib import Path
 
 from aligner.backends.factory import create_backend
 from aligner.backends.spec import ModelSpec, TrainingSpec
+from aligner.check.mixture_checks import check_mixture_settings
 from aligner.config.layout import layout_of
 from aligner.config.required import MODEL_KEY
 from aligner.config.reward_training import RewardTrainingConfig
@@ -60,6 +61,7 @@ def _check_inputs(config: RewardTrainingConfig) -> tuple[ModelFiles, RewardData]
     problems: list[str] = []
     with collect_problems(problems):
         check_layout(files, layout_of(config))
+        check_mixture_settings(config, files)
     with collect_problems(problems):
         data = read_reward_data(config, files, read_run_start(Path(config.exp_manager.explicit_log_dir)))
     raise_problems(problems)
@@ -86,6 +88,8 @@ def reward_training_spec(config: RewardTrainingConfig, files: ModelFiles) -> Mod
         checkpoint_activations=model.activations_checkpoint_granularity is not None,
         offload_optimizer=False,
         pairs=model.reward_model_type == "binary_ranking",
+        freeze_router=model.freeze_moe_router,
+        balancing_weight=model.moe_aux_loss_coeff,
     )
     return ModelSpec(
         files=files,
