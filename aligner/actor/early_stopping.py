@@ -28,13 +28,12 @@ def early_stop_reason(rows: list[Metrics], config: ActorConfig) -> str | None:
     warmup = config.trainer.ppo.critic_warmup_steps  # the policy does not change in those steps
     if not stopping.is_on or not rows or "val/length" not in rows[-1] or rows[-1]["step"] <= warmup:
         return None
-    scores = {
-        step: score for step, score in validation_scores(rows, stopping.ranking).items() if not 0 < step <= warmup
-    }
+    ranking = config.exp_manager.stopping_monitor.ranking
+    scores = {step: score for step, score in validation_scores(rows, ranking).items() if not 0 < step <= warmup}
     step = int(rows[-1]["step"])
     if step not in scores:
         return None
-    name, mode = stopping.ranking or (("val/reward", "max") if has_rewards(rows) else ("val/kl per token", "min"))
+    name, mode = ranking or (("val/reward", "max") if has_rewards(rows) else ("val/kl per token", "min"))
     sign = 1 if mode == "max" else -1
     if stopping.stopping_threshold is not None and scores[step] >= sign * stopping.stopping_threshold:
         return f"Stopped early at step {step}: {name} has reached {sign * scores[step]:.4g}."

@@ -47,7 +47,7 @@ def _monitored(config: ActorConfig) -> dict[str, str]:
         return {}
     sections: dict[str, MonitorConfig] = {
         "checkpoint_callback_params": config.exp_manager.checkpoint_callback_params,
-        "early_stopping_callback_params": config.exp_manager.early_stopping_callback_params,
+        "early_stopping_callback_params": config.exp_manager.stopping_monitor,
     }
     return {f"exp_manager.{name}.monitor": own.ranking[0] for name, own in sections.items() if own.ranking}
 

@@ -264,6 +264,10 @@ class ActorExpManagerConfig(TrainingExpManagerConfig, BranchingExpManagerConfig)
     keep_dumps: Natural | None
     ignore_failures: list[FailureName]
 
+    @property
+    def stopping_monitor(self) -> MonitorConfig:
+        return self.early_stopping_callback_params.monitored(self.checkpoint_callback_params)
+
 
 @dataclass(frozen=True)
 class ActorConfig:

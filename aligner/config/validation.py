@@ -99,12 +99,22 @@ class MonitorConfig:
 
 
 @dataclass(frozen=True)
-class EarlyStoppingConfig(MonitorConfig):
+class EarlyStoppingConfig:
     """`exp_manager.early_stopping_callback_params`."""
 
+    monitor: Text | None
+    mode: Literal["max", "min"] | None
     patience: Count | None
     min_delta: NonNegative
     stopping_threshold: float | None
+
+    def __post_init__(self) -> None:
+        MonitorConfig(self.monitor, self.mode or "max")  # refuses a mode that has no metric
+
+    def monitored(self, checkpoints: MonitorConfig) -> MonitorConfig:
+        """The checkpoints' mode applies only to their own metric."""
+        inherited = checkpoints.mode if self.monitor == checkpoints.monitor else "max"
+        return MonitorConfig(self.monitor, self.mode or inherited)
 
     @property
     def is_on(self) -> bool:

@@ -91,7 +91,7 @@ exp_manager:
     min_delta: 0.0  # an improvement must be larger than this
     stopping_threshold: null  # end the run once the metric reaches this value
     monitor: ${..checkpoint_callback_params.monitor}
-    mode: ${..checkpoint_callback_params.mode}
+    mode: null  # max or min; null is the checkpoints' mode for their metric, and max for any other
   ignore_failures: []  # known failures not to warn of, such as [truncation] (docs/report.md)
   create_wandb_logger: false  # also send the metrics to Weights & Biases; needs the `wandb` extra
   wandb_logger_kwargs: {}  # passed to wandb.init, such as {project: rlhf, name: first, mode: offline}

@@ -160,6 +160,16 @@ def test_the_step_at_which_a_run_stops(settings, scores, last_step):
     assert next((step for step in range(len(rows)) if early_stop_reason(rows[: step + 1], config)), None) == last_step
 
 
+@pytest.mark.parametrize(("own", "stops"), [("", True), (",monitor:val/reward", False), (",mode:max", False)])
+def test_early_stopping_takes_the_checkpoints_mode_only_for_their_metric(own, stops):
+    overrides = [
+        "exp_manager.checkpoint_callback_params={monitor:val/length,mode:min}",
+        f"exp_manager.early_stopping_callback_params={{patience:1{own}}}",
+    ]
+    rising = [{"step": step, "val/reward": step, "val/length": step} for step in range(2)]
+    assert bool(early_stop_reason(rising, load_config(ActorConfig, overrides))) == stops
+
+
 def test_a_critics_warm_up_uses_no_patience():
     overrides = ["exp_manager.early_stopping_callback_params.patience=2", "trainer.ppo.critic_warmup_steps=3"]
     rows = [{"step": step, "val/reward": 1, "val/length": 1} for step in range(6)]
