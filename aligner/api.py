@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from aligner.config.data_sources import DATA_SUFFIXES
 from aligner.config.load import Setting, load_config
 from aligner.config.run import EVALUATION_OVERRIDE, RunConfig, log_dir
 from aligner.config.sweep import load_sweep
+from aligner.data.schema import PROMPT_COLUMNS, normalize_name
 from aligner.errors import Interrupted, UserError
 from aligner.launch.python_inputs import PromptList, as_setting
 from aligner.launch.run import run
@@ -128,7 +130,7 @@ def _settings(overrides: Overrides, reward: Any, data: Any, validation: Any) -> 
     for split, given in (("train", data), ("validation", validation)):
         if given is not None:
             key = f"actor.model.data.data_prefix.{split}"
-            settings += [(key, None), (key, _as_data(given))]
+            settings += [(key, None), (key, _as_data(key, given))]
     return settings
 
 
@@ -147,11 +149,35 @@ def _reward_settings(reward: Any) -> list[Setting]:
     return [*cleared, ("reward.reward_functions", entries)]
 
 
-def _as_data(given: Any) -> object:
+def _as_data(key: str, given: Any) -> object:
     if type(given) is dict:
-        return {name: _as_data(item) for name, item in given.items()}
-    is_prompts = isinstance(given, list | tuple) and not any(isinstance(item, os.PathLike) for item in given)
-    return PromptList(given) if is_prompts else given
+        _refuse_columns(key, given)
+        return {name: _as_data(f"{key}.{name}", item) for name, item in given.items()}
+    if not isinstance(given, list | tuple) or any(isinstance(item, os.PathLike) for item in given):
+        return given
+    if given and all(_is_file_name(item) for item in given):
+        raise UserError(
+            f"{key}: a list of texts holds prompts, and {given[0]!r} looks like a file. Give files as pathlib.Path, "
+            'or such a prompt as {"prompt": ...}.'
+        )
+    return PromptList(given)
+
+
+def _refuse_columns(key: str, given: dict[Any, Any]) -> None:
+    """Each column would be a source by that name, and the answers would be trained on as prompts."""
+    if len(given) < 2 or not all(isinstance(item, list | tuple) for item in given.values()):
+        return
+    has_prompts = any(normalize_name(str(name)) in PROMPT_COLUMNS for name in given)
+    if has_prompts and len({len(item) for item in given.values()}) == 1:
+        raise UserError(
+            f"{key}: a dict holds data sets by name, and {', '.join(map(str, given))} look like the columns of one. "
+            'Give columns as pyarrow.table(...), or each data set as {"path": ...}.'
+        )
+
+
+def _is_file_name(item: object) -> bool:
+    is_one_word = isinstance(item, str) and len(item.split()) == 1
+    return is_one_word and str(item).lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
 
 
 def _with_files(settings: list[Setting], run_dir: Path | None) -> list[Setting]:

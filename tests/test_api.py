@@ -95,6 +95,8 @@ def test_an_interrupt_saves_ends_every_process_and_the_same_script_resumes(model
         ({"overrides": {"actor.model.seed": object()}}, "actor.model.seed: its type, object, cannot be a setting"),
         ({"overrides": [3]}, "neither a text"),
         ({"data": [{"text": "a"}, {"text": {1}}]}, r"train\[1\]: a set cannot be stored"),
+        ({"data": {"prompt": ["a", "b"], "answer": ["c", "d"]}}, "prompt, answer look like the columns"),
+        ({"validation": {"own": ["a.jsonl", "b.csv.gz"]}}, "validation.own: .* 'a.jsonl' looks like a file"),
         ({"reward": [lambda p, r, w: 0, lambda p, r, w: 1]}, "the same name"),
         ({"config_name": "sentiment", "data": "missing.jsonl"}, "missing.jsonl does not exist"),
     ],
