@@ -15,6 +15,10 @@ _FIXED_ONLY_ON_RESUME = (
     "model.ppo.buffer.generate_samples",
 )
 _FREE_INPUTS = ("validation", "other reference", "reward ")  # the starts of their names
+_HOLDOUT_NOTE = (
+    " If either run holds prompts out for validation, the training prompts also depend on model.seed, "
+    "model.ppo.num_val_samples and model.data.data_prefix.validation."
+)
 _VALIDATION_CONDITIONS = ("validation", "reward ", "model.ppo.validation.")
 
 
@@ -33,6 +37,7 @@ def check_branch_inputs(parent: Parent, conditions: Mapping[str, object], inputs
     raise_problems(
         [
             f"A branch cannot change {INPUT_NAMES[name]}, and this differs from its parent's. {_remedy(parent)}"
+            + (_HOLDOUT_NOTE if name == "train" else "")
             for name, digest in inputs.items()
             if name in INPUT_NAMES and not name.startswith(_FREE_INPUTS) and conditions.get(name, digest) != digest
         ]

@@ -175,7 +175,7 @@ def test_the_parents_validations_are_left_out_if_the_branch_validates_otherwise(
         (7, [], "has taken only 6 steps"),
         (3, ["trainer.ppo.max_steps=2"], "max_steps=2 is before step 3"),
         (3, ["model.ppo.num_rollouts_per_prompt=4"], "num_rollouts_per_prompt=4: the parent has 2"),
-        (3, ["model.data.data_prefix.validation=null"], "cannot change the prompts"),
+        (3, ["model.data.data_prefix.validation=null"], "cannot change the prompts.* holds prompts out"),
         (3, ["trainer.ppo.advantage_estimator=gae"], "needs the parent's critic"),
         (3, ["trainer.precision=bf16"], "must be rebuilt with trainer.precision=auto"),
         (3, ["exp_manager.resume_from_checkpoint=nowhere"], "nowhere holds no run"),
