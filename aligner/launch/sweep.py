@@ -14,6 +14,7 @@ from aligner.launch.run import check_quickly, run
 from aligner.report.page import write_page
 from aligner.report.tables import cell, headline_metrics, last_values
 from aligner.storage.lock import locked
+from aligner.storage.run_record import read_run_record
 from aligner.storage.run_status import read_status
 
 
@@ -79,11 +80,22 @@ def _compare(sweep: Sweep, failures: list[FailedRun], display: Display) -> None:
     try:
         results = [last_values(log_dir(member.config.actor)) if member in shown else {} for member in sweep.runs]
         display.table(_table(sweep, states, results))
+        _warn_of_other_prompts(shown, display)
         _write_csv(sweep.folder / "results.csv", sweep, states, results)
         write_page([log_dir(member.config.actor) for member in shown], sweep.folder / "report.html")
         display.say(f"The sweep's results are in {sweep.folder / 'results.csv'} and {sweep.folder / 'report.html'}")
     except AlignerError as error:
         display.warn(f"The sweep has no report. {error}")
+
+
+def _warn_of_other_prompts(members: list[SweepRun], display: Display) -> None:
+    held_out = [member for member in members if not member.config.actor.model.data.data_prefix.validation_sources]
+    records = [read_run_record(log_dir(member.config.actor)) for member in held_out]
+    if len({record.inputs["validation"] for record in records if record and "validation" in record.inputs}) > 1:
+        display.warn(
+            "The runs held out different prompts for validation, as they do with different seeds, so their val/ "
+            "metrics differ for that reason too. To compare them, give actor.model.data.data_prefix.validation."
+        )
 
 
 def _state(member: SweepRun, failures: list[FailedRun]) -> str:

@@ -6,8 +6,12 @@ import signal
 
 import pytest
 
+from aligner.config.run import log_dir
+from aligner.config.sweep import load_sweep
 from aligner.launch.display import Display
+from aligner.launch.sweep import _warn_of_other_prompts
 from aligner.report.figures import with_error
+from aligner.storage.run_record import RunRecord
 from aligner.storage.run_status import read_status
 from tests.support import runs
 from tests.support.processes import ALIGNER, Child, aligner, wait_until
@@ -72,6 +76,15 @@ def test_a_sweep_resumes_after_ctrl_c_and_goes_on_past_a_failed_run(models, rewa
             rf"{row['actor.model.optim.lr']} +finished +25 +{with_error(last, 'val/reward')}", child.output
         )
     assert all(row["run"] in (root / "report.html").read_text() for row in table)
+
+
+@pytest.mark.parametrize(("digests", "warns"), [("ab", True), ("aa", False)])
+def test_a_sweep_warns_if_its_runs_held_out_different_prompts(tmp_path, capsys, digests, warns):
+    members = load_sweep([f"run_dir={tmp_path}", "actor.model.seed=1,2"]).runs
+    for member, digest in zip(members, digests, strict=True):
+        RunRecord(run=member.name, settings={}, inputs={"validation": digest}).write(log_dir(member.config.actor))
+    _warn_of_other_prompts(members, Display())
+    assert ("held out different prompts" in "".join(capsys.readouterr())) == warns
 
 
 @pytest.mark.full
