@@ -30,6 +30,7 @@ def run(config: RunConfig, launched_at: float | None = None) -> Paused | None:
     check_quickly(roles)
     display = Display()
     results = log_dir(roles[DRIVER.name])
+    _refuse_folder_of_sweep(Path(config.run_dir), results)
     with (
         _tokens_prepared(roles),
         locked(Path(config.run_dir), "run_dir"),
@@ -43,6 +44,13 @@ def run(config: RunConfig, launched_at: float | None = None) -> Paused | None:
             supervisor.run()
     _show_results(config, results, display)
     return supervisor.pause_error("Stopped. Run the same command to carry on.") if supervisor.was_signalled else None
+
+
+def _refuse_folder_of_sweep(run_dir: Path, results: Path) -> None:
+    """A single run there would replace the sweep's report, and the sweep could not be resumed."""
+    holds_sweep = (run_dir / "results.csv").exists() and any(run_dir.glob(f"*=*/{DRIVER.name}/run.json"))
+    if holds_sweep and not (results / "run.json").exists():
+        raise UserError(f"run_dir={run_dir} holds a sweep. Add -m to go on with it, or give this run a new folder.")
 
 
 def _show_results(config: RunConfig, results: Path, display: Display) -> None:

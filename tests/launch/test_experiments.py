@@ -77,6 +77,9 @@ def test_a_sweep_resumes_after_ctrl_c_and_goes_on_past_a_failed_run(models, rewa
         )
     assert all(row["run"] in (root / "report.html").read_text() for row in table)
 
+    single = aligner("run", *settings)
+    assert single.returncode == 2 and "holds a sweep" in single.stderr and not (root / "actor").exists()
+
 
 @pytest.mark.parametrize(("digests", "warns"), [("ab", True), ("aa", False)])
 def test_a_sweep_warns_if_its_runs_held_out_different_prompts(tmp_path, capsys, digests, warns):
