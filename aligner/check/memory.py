@@ -14,6 +14,7 @@ from aligner.config.reward import RewardConfig
 from aligner.config.run import ModelRoleConfig
 from aligner.distributed.device import CPU_CACHE_BYTES, MICRO_BATCH_TOKENS
 from aligner.models.model_files import ModelFiles
+from aligner.models.parallelism import layout_for
 
 GIB = 2**30
 FLOAT32_BYTES = 4
@@ -42,7 +43,7 @@ class ModelOnRank:
     def __init__(self, config: ModelRoleConfig, files: ModelFiles, device: TargetDevice) -> None:
         self._files = files
         self.device = device
-        self.layout = layout_of(config)
+        self.layout = layout_for(files, layout_of(config))
         self.parameters = ParameterCounts.of(config, files)
         self.dimensions = ModelDimensions.of(files)
         precision = config.trainer.precision
@@ -65,9 +66,16 @@ class ModelOnRank:
             return self.parameters.total / self.layout.ranks
         # Pipeline stages share out the layers. The first also has the embedding, and the last has the LM head.
         embedding = self.dimensions.vocab_size * self.dimensions.width
-        in_layers = (self.parameters.total - self.embedding_and_head) / self.layout.pipeline
+        in_layers = (
+            self.parameters.total - self.parameters.in_experts - self.embedding_and_head
+        ) / self.layout.pipeline
         outside_layers = self.embedding_and_head if self.layout.pipeline == 1 else embedding
-        return (in_layers + outside_layers) / self.layout.tensor
+        return (in_layers + outside_layers) / self.layout.tensor + self.local_expert_parameters
+
+    @property
+    def local_expert_parameters(self) -> float:
+        """On Megatron, how many of those belong to experts. Tensor parallelism does not split them."""
+        return self.parameters.in_experts / (self.layout.pipeline * self.layout.expert)
 
     @property
     def embedding_and_head(self) -> int:
@@ -125,10 +133,10 @@ class TrainingMemory:
     @property
     def weights(self) -> float:
         """The hf back end trains float32 weights. Megatron's float32 weights count as optimizer state."""
+        if self._config.model.peft.lora:
+            return FLOAT32_BYTES * self._held_trainable + self._model.local_weight_bytes
         if self._model.on_megatron:
             return self._model.local_weight_bytes
-        if self._config.model.peft.lora:
-            return FLOAT32_BYTES * self._local_trainable + self._model.local_weight_bytes
         return FLOAT32_BYTES * self._model.local_parameters
 
     @property
@@ -139,7 +147,8 @@ class TrainingMemory:
             has_copy = reference.enabled and reference.restore_from_path is None and not self._config.model.peft.lora
             if has_copy and self._model.layout.ranks == 1 and not self._model.on_megatron:
                 # It then keeps these in float32, as the policy does.
-                extra_bytes = (FLOAT32_BYTES - self._model.dtype_bytes) * self._model.embedding_and_head
+                unrounded = self._model.embedding_and_head + self._model.parameters.in_experts
+                extra_bytes = (FLOAT32_BYTES - self._model.dtype_bytes) * unrounded
                 return self._model.local_weight_bytes + extra_bytes
         else:
             has_copy = self._config.trainer.ppo.combine_rm_and_critic_server
@@ -148,7 +157,7 @@ class TrainingMemory:
     @property
     def gradient_buffer(self) -> float:
         """Megatron's float32 gradients, which it never frees."""
-        return FLOAT32_BYTES * self._model.local_parameters if self._model.on_megatron else 0
+        return FLOAT32_BYTES * self._held_trainable if self._model.on_megatron else 0
 
     @property
     def gradients(self) -> float:
@@ -162,7 +171,7 @@ class TrainingMemory:
     @property
     def optimizer_state(self) -> float:
         """Adam's moments and, on Megatron in bf16, the float32 weights. Both back ends shard it over all the ranks."""
-        has_float32_copy = self._model.on_megatron and self._model.bf16
+        has_float32_copy = self._model.on_megatron and self._model.bf16 and not self._config.model.peft.lora
         return self.moments + has_float32_copy * FLOAT32_BYTES * self._local_trainable
 
     @property
@@ -201,13 +210,23 @@ class TrainingMemory:
         return self._micro_batch_tokens < self._replica_rows * self._workload.mean_sequence_length
 
     @property
+    def _held_trainable(self) -> float:
+        """How many of the parameters on this rank train. On Megatron, tensor parallelism does not split an adapter."""
+        model = self._model
+        if not model.on_megatron:
+            return model.parameters.trainable / model.layout.ranks
+        if self._config.model.peft.lora:
+            return model.parameters.trainable / model.layout.pipeline
+        return model.local_parameters
+
+    @property
     def _local_trainable(self) -> float:
         """How many parameters this rank's optimizer updates. megatron-core shards only Adam."""
         layout = self._model.layout
-        if self._model.on_megatron:
-            shards = layout.data * layout.context if optimizer_moments(self._config) else 1
-            return self._model.local_parameters / shards
-        return self._model.parameters.trainable / layout.ranks
+        if not (self._model.on_megatron and optimizer_moments(self._config)):
+            return self._held_trainable
+        experts = 0 if self._config.model.peft.lora else self._model.local_expert_parameters
+        return (self._held_trainable - experts) / (layout.data * layout.context) + experts / layout.expert_copies
 
     @property
     def _replica_rows(self) -> int:

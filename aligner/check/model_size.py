@@ -9,7 +9,7 @@ from aligner.backends.hf.model_classes import empty_model, other_modalities
 from aligner.config.actor import ActorConfig
 from aligner.config.critic import CriticConfig
 from aligner.config.run import RoleConfig
-from aligner.models.architectures import key_width, layer_configs
+from aligner.models.architectures import key_width, layer_configs, mixture_of
 from aligner.models.model_files import ModelFiles
 
 
@@ -19,21 +19,24 @@ class ParameterCounts:
     trainable: int  # with LoRA, those of the adapters; never those of a vision tower or the like
     saved: int  # in a checkpoint's weights
     largest: int  # in one weight
+    in_experts: int  # those that expert parallelism can share out
 
     @classmethod
     def of(cls, config: RoleConfig, files: ModelFiles) -> "ParameterCounts":
         model = empty_model(files)
         total = sum(parameter.numel() for parameter in model.parameters())
         largest = max(parameter.numel() for parameter in model.parameters())
+        stacks = [weight for name, weight in model.named_parameters() if ".mlp.experts." in name]
+        in_experts = sum(weight.numel() for weight in stacks) if mixture_of(files.config) else 0
         lora = config.model.peft.lora if isinstance(config, ActorConfig | CriticConfig) else None
         if lora is None:
             not_text = other_modalities(model)
             text = sum(weight.numel() for name, weight in model.named_parameters() if not name.startswith(not_text))
-            return cls(total, trainable=text, saved=total, largest=largest)
+            return cls(total, trainable=text, saved=total, largest=largest, in_experts=in_experts)
         # The adapter of an [out, in] weight is a pair of matrices, [out, rank] and [rank, in].
         shapes = [model.get_submodule(name).weight.shape for name in target_layers(model, lora)]
         adapters = sum(lora.adapter_dim * sum(shape) for shape in shapes)
-        return cls(total, trainable=adapters, saved=adapters, largest=largest)
+        return cls(total, trainable=adapters, saved=adapters, largest=largest, in_experts=in_experts)
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,15 @@ class ModelDimensions:
     @classmethod
     def of(cls, files: ModelFiles) -> "ModelDimensions":
         layers = layer_configs(files.config)
+        mlp_widths = [_mlp_width(layer) for layer in layers]
+        if mixture := mixture_of(files.config):
+            # A token is copied for each of its experts, and those copies weigh about as much as a wider expert.
+            for index in mixture.layers:
+                mlp_widths[index] = mixture.choices * (mixture.width + layers[0].hidden_size) + mixture.shared_width
         return cls(
             layers=len(layers),
             width=layers[0].hidden_size,
-            mlp_width=sum(_mlp_width(layer) for layer in layers) // len(layers),
+            mlp_width=sum(mlp_widths) // len(layers),
             key_width=sum(key_width(layer) for layer in layers) // len(layers),
             vocab_size=files.vocab_size,
         )

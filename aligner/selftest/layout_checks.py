@@ -28,7 +28,7 @@ from aligner.selftest import results
 from aligner.selftest.plain import LEARNING_RATE, RATIO_EPS, TEMPERATURE, PlainStep
 from aligner.selftest.plan import LayoutCase
 from aligner.selftest.results import Check
-from aligner.selftest.tiny_models import TinyModels
+from aligner.selftest.tiny_models import LAYERS, TinyModels
 
 Weights = dict[str, Tensor]
 _SGD = (f"model.optim={{name:sgd,lr:{LEARNING_RATE},weight_decay:0}}", "trainer.ppo.gradient_clip_val=0")
@@ -48,8 +48,11 @@ class LayoutChecks:
         self._ranks = ranks
         self._models = models
         self._plain = plain
-        self._files = open_model(str(models.policy), "the self-test's policy", "policy", None)
-        self._rows = [_row(sample.tokens, sample.prompt_length) for sample in plain.samples]
+        self._files = open_model(
+            str(models.mixture if case.has_experts else models.policy), "the self-test's policy", "policy", None
+        )
+        # A mixture replays transformers' routing. In bf16 it would choose other experts for some tokens.
+        self._rows = [_row(sample.tokens, sample.prompt_length, sample.routed_experts) for sample in plain.samples]
         self._settings = (*_COMMON, *case.settings, f"trainer.devices={ranks.world.size}")
         self._config = load_config(ActorConfig, [*self._settings, *_SGD])
 
@@ -95,7 +98,7 @@ class LayoutChecks:
         # With few rows at a time, so that prompts join while other rows decode.
         completions = generate_on_replicas(policy, rules, requests, max_rows=3, threads=1)
         rows = [
-            _row(np.concatenate([prompt, completion.tokens]), len(prompt))
+            _row(np.concatenate([prompt, completion.tokens]), len(prompt), completion.routed_experts)
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
         return _largest_gap([completion.logprobs for completion in completions], _logprobs(policy, rows))
@@ -121,8 +124,9 @@ def use_dtype(dtype: torch.dtype, world: World) -> None:
     world.compute = replace(world.compute, dtype=dtype)
 
 
-def _row(tokens: np.ndarray, prompt_length: int) -> Row:
-    return Row(tokens[:-1], prompt_length - 1, tokens[prompt_length:])
+def _row(tokens: np.ndarray, prompt_length: int, routed_experts: np.ndarray | None) -> Row:
+    by_layer = None if routed_experts is None else routed_experts.reshape(len(tokens) - 1, LAYERS, -1)
+    return Row(tokens[:-1], prompt_length - 1, tokens[prompt_length:], routed_experts=by_layer)
 
 
 def _logprobs(model: CollectiveBackend, rows: Sequence[Row]) -> list[np.ndarray]:

@@ -21,6 +21,7 @@ class PlainSample:
     logprobs: np.ndarray
     old_logprobs: np.ndarray
     advantages: np.ndarray
+    routed_experts: np.ndarray | None  # of a mixture, [tokens - 1, layers, choices]
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,14 @@ class PlainStep:
     def take(cls, policy: Path) -> "PlainStep":
         model = AutoModelForCausalLM.from_pretrained(policy, attn_implementation="eager")
         random = np.random.default_rng(0)
+        choices: list[Tensor] = []  # of each of a mixture's routers, in the last forward pass
+        for name, module in model.named_modules():
+            if name.endswith("mlp.gate"):
+                module.register_forward_hook(lambda _, inputs, outputs: choices.append(outputs[2]))
         samples = []
         losses = []
         for tokens, prompt_length in _sequences(random, model.config.vocab_size):
+            choices.clear()
             ids = torch.as_tensor(tokens)
             logits = model(ids[None], use_cache=False).logits[0, prompt_length - 1 : -1]
             logprobs = (logits / TEMPERATURE).log_softmax(-1).gather(1, ids[prompt_length:, None])[:, 0]
@@ -46,8 +52,9 @@ class PlainStep:
             advantages = torch.as_tensor(random.normal(size=len(logprobs))).float()
             ratio = (logprobs - old_logprobs).exp()
             losses.append(-torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - RATIO_EPS, 1 + RATIO_EPS)))
-            arrays = (tensor.detach().numpy() for tensor in (logprobs, old_logprobs, advantages))
-            samples.append(PlainSample(tokens, prompt_length, *arrays))
+            new, old, gains = (tensor.detach().numpy() for tensor in (logprobs, old_logprobs, advantages))
+            experts = torch.stack(choices, dim=1)[:-1].numpy() if choices else None
+            samples.append(PlainSample(tokens, prompt_length, new, old, gains, experts))
         weights = dict(model.named_parameters())
         gradients = torch.autograd.grad(torch.cat(losses).mean(), list(weights.values()))
         update = {name: -LEARNING_RATE * gradient for name, gradient in zip(weights, gradients, strict=True)}

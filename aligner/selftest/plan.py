@@ -7,7 +7,9 @@ from aligner.selftest import results
 from aligner.selftest.results import ONE_RANK, PRECISIONS, Check, CheckResult, Setup
 
 _MEGATRON = "model.backend=megatron"
-_ON_ONE_RANK = {ONE_RANK: (), "Megatron, one rank": (_MEGATRON,)}
+_REPLAY = "model.ppo.replay_routing=true"  # marks the cases that train a mixture of experts
+_EXPERTS_ON_ONE_RANK = "experts, one rank"
+_ON_ONE_RANK = {ONE_RANK: (), "Megatron, one rank": (_MEGATRON,), _EXPERTS_ON_ONE_RANK: (_REPLAY,)}
 _DATA_PARALLEL = {"FSDP2": (), "Megatron DP": (_MEGATRON,)}
 _IN_PAIRS = {
     "Megatron TP2": (
@@ -18,6 +20,7 @@ _IN_PAIRS = {
     ),
     "Megatron PP2": (_MEGATRON, "model.pipeline_model_parallel_size=2"),
     "Megatron CP2": (_MEGATRON, "model.context_parallel_size=2"),
+    "Megatron EP2": (_MEGATRON, _REPLAY, "model.expert_model_parallel_size=2"),
 }
 
 
@@ -28,9 +31,13 @@ class LayoutCase:
     obstacle: str = ""  # why it cannot run
 
     @property
+    def has_experts(self) -> bool:
+        return _REPLAY in self.settings
+
+    @property
     def checks(self) -> list[Check]:
         checks = [results.LOGPROBS, results.FIRST_KL, results.UPDATE]
-        if self.setup.layout != ONE_RANK:
+        if self.setup.layout not in (ONE_RANK, _EXPERTS_ON_ONE_RANK):
             checks.append(results.AGAINST_ONE_RANK)
         return [*checks, results.GENERATOR, results.CHECKPOINT]
 

@@ -62,6 +62,7 @@ def check_layouts(cases: list[LayoutCase], ranks: "Ranks", folder: Path) -> Iter
     models = TinyModels(folder)
     models.write()
     plain = PlainStep.take(models.policy)
+    plain_with_experts = PlainStep.take(models.mixture)
     for case in cases:
         if obstacle := case.obstacle or precision_obstacle(case.setup.device, case.setup.precision):
             yield from case.skipped(obstacle)
@@ -70,7 +71,8 @@ def check_layouts(cases: list[LayoutCase], ranks: "Ranks", folder: Path) -> Iter
         ranks.create_on_every_rank(partial(use_dtype, dtype))
         waiting = case.skipped("An earlier check of this layout failed with an error.")
         try:
-            for check, figure in LayoutChecks(case, ranks, models, plain).figures():
+            checks = LayoutChecks(case, ranks, models, plain_with_experts if case.has_experts else plain)
+            for check, figure in checks.figures():
                 waiting.pop(0)
                 yield case.setup.planned(check).measured(figure)
         except Exception as error:

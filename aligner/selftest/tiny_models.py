@@ -5,6 +5,7 @@ import string
 from dataclasses import dataclass
 from pathlib import Path
 
+LAYERS = 2
 _PIECES = ["<unk>", "<s>", "</s>", " ", *string.ascii_lowercase, "."]  # 31, which no parallel size divides
 _PROMPTS = ["a", "the cat", "the cat sat on a mat", "the cat ran", "up we go.", "no", "one two three", "one two"]
 
@@ -18,6 +19,10 @@ class TinyModels:
         return self.folder / "policy"
 
     @property
+    def mixture(self) -> Path:
+        return self.folder / "mixture"
+
+    @property
     def reward(self) -> Path:
         return self.folder / "reward"
 
@@ -26,31 +31,40 @@ class TinyModels:
         return self.folder / "prompts.jsonl"
 
     def write(self) -> None:
-        """Llamas with grouped heads that FlashAttention and vLLM can run. bf16 holds their weights exactly."""
+        """Models with grouped heads that FlashAttention and vLLM can run. bf16 holds their weights exactly."""
         import torch
         from tokenizers import Tokenizer, decoders, models, processors
-        from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, PreTrainedTokenizerFast
+        from transformers import (
+            LlamaForCausalLM,
+            LlamaForSequenceClassification,
+            PreTrainedTokenizerFast,
+            Qwen3MoeForCausalLM,
+        )
 
         core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(_PIECES)}, [], unk_token="<unk>"))
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
         core.decoder = decoders.Fuse()
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
         torch.manual_seed(0)
-        for folder, built_class in ((self.policy, LlamaForCausalLM), (self.reward, LlamaForSequenceClassification)):
-            config = LlamaConfig(
+        experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+        for folder, built_class, own_settings in (
+            (self.policy, LlamaForCausalLM, {}),
+            (self.reward, LlamaForSequenceClassification, {"num_labels": 1}),
+            (self.mixture, Qwen3MoeForCausalLM, experts),
+        ):
+            config = built_class.config_class(
                 vocab_size=len(_PIECES),
                 hidden_size=64,
                 intermediate_size=128,
-                num_hidden_layers=2,
+                num_hidden_layers=LAYERS,
                 num_attention_heads=4,
                 num_key_value_heads=2,
                 head_dim=32,
                 max_position_embeddings=256,
                 initializer_range=0.1,
                 tie_word_embeddings=True,
+                **own_settings,
             )
-            if folder == self.reward:
-                config.num_labels = 1
             model = built_class(config)
             for weight in model.parameters():
                 if weight.ndim == 1:  # norms of all ones would hide a mix-up

@@ -163,6 +163,13 @@ class _MegatronLoader(importlib.machinery.SourceFileLoader):
         if module.__name__ == "megatron.core.tensor_parallel.random":  # recomputation forks the CUDA generator
             members["_get_cuda_rng_state"] = lambda *_, **__: torch.get_rng_state()
             members["_set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
+        if module.__name__ == "megatron.core.transformer.moe.token_dispatcher":
+            members["maybe_move_tensor_to_cpu"] = _on_host
+
+
+def _on_host(value: object, as_numpy: bool = False, **_: object) -> object:
+    """The dispatcher's own function converts only a tensor that it copies from a GPU."""
+    return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
 
 
 class _MegatronFinder(importlib.abc.MetaPathFinder):
