@@ -51,7 +51,7 @@ def evaluate(
     config_name: str | None = None,
     config_path: PathLike | None = None,
     *,
-    model: PathLike | None = None,
+    model: PathLike | Run | None = None,
     reward: Any = None,
     data: Any = None,
     validation: Any = None,
@@ -62,7 +62,9 @@ def evaluate(
     """
     settings = _settings(overrides, reward, data, validation)
     if model is not None:
-        settings.append(("actor.pretrained_checkpoint.restore_from_path", model))
+        settings.append(
+            ("actor.pretrained_checkpoint.restore_from_path", model.model if isinstance(model, Run) else model)
+        )
     return _run_one([*settings, EVALUATION_OVERRIDE], config_name, config_path)
 
 
@@ -121,9 +123,10 @@ def _interruptible() -> Iterator[None]:
 
 def _settings(overrides: Overrides, reward: Any, data: Any, validation: Any) -> list[Setting]:
     settings: list[Setting] = []
-    for item in [overrides] if isinstance(overrides, str | Mapping) else overrides:
-        if not isinstance(item, str | Mapping):
-            raise UserError(f'The override {item!r} is neither a text such as "run_dir=runs/a" nor a dict.')
+    is_several = isinstance(overrides, Iterable) and not isinstance(overrides, str | Mapping)
+    for item in overrides if is_several else [overrides]:
+        if not isinstance(item, str | Mapping) or not all(isinstance(key, str) for key in item):
+            raise UserError(f'The override {item!r} is neither a text such as "run_dir=runs/a" nor a dict of keys.')
         settings += [item] if isinstance(item, str) else item.items()
     if reward is not None:
         settings += _reward_settings(reward)

@@ -34,6 +34,10 @@ class RunConfig:
     generator: GeneratorConfig
     actor: ActorConfig
 
+    @property
+    def is_evaluation(self) -> bool:
+        return self.actor.trainer.ppo.validate_only
+
 
 ModelRoleConfig = RewardConfig | CriticConfig | ActorConfig  # of a role whose own ranks run its model
 RoleConfig = ModelRoleConfig | GeneratorConfig  # of a role that `aligner run` may start

@@ -27,6 +27,19 @@ class SweepRun:
     def name(self) -> str:
         return Path(self.config.run_dir).name
 
+    @property
+    def results_folder(self) -> Path:
+        return Path(self.config.actor.exp_manager.explicit_log_dir)
+
+    @property
+    def holds_prompts_out(self) -> bool:
+        return not self.config.actor.model.data.data_prefix.validation_sources
+
+    @property
+    def ranking_metric(self) -> str | None:
+        ranking = self.config.actor.exp_manager.checkpoint_callback_params.ranking
+        return ranking[0] if ranking else None
+
 
 @dataclass(frozen=True)
 class Sweep:

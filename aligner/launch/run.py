@@ -58,7 +58,7 @@ def _show_results(config: RunConfig, results: Path, display: Display) -> None:
     from aligner.report.rollout_text import before_and_after
     from aligner.report.tables import evaluation_table
 
-    if config.actor.trainer.ppo.validate_only:
+    if config.is_evaluation:
         display.table(evaluation_table(results))
         write_report(config, results)
         display.say(f"The responses are in {results / 'validation'}", "bold")

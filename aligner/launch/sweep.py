@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass
 from pathlib import Path
 
-from aligner.config.run import log_dir, wanted_roles
+from aligner.config.run import wanted_roles
 from aligner.config.sweep import Sweep, SweepRun, short_key
 from aligner.errors import AlignerError, Paused, UserError, collect_problems, raise_problems
 from aligner.files import atomic_write
@@ -78,19 +78,19 @@ def _compare(sweep: Sweep, failures: list[FailedRun], display: Display) -> None:
     if not shown:
         return
     try:
-        results = [last_values(log_dir(member.config.actor)) if member in shown else {} for member in sweep.runs]
+        results = [last_values(member.results_folder) if member in shown else {} for member in sweep.runs]
         display.table(_table(sweep, states, results))
         _warn_of_other_prompts(shown, display)
         _write_csv(sweep.folder / "results.csv", sweep, states, results)
-        write_page([log_dir(member.config.actor) for member in shown], sweep.folder / "report.html")
+        write_page([member.results_folder for member in shown], sweep.folder / "report.html")
         display.say(f"The sweep's results are in {sweep.folder / 'results.csv'} and {sweep.folder / 'report.html'}")
     except AlignerError as error:
         display.warn(f"The sweep has no report. {error}")
 
 
 def _warn_of_other_prompts(members: list[SweepRun], display: Display) -> None:
-    held_out = [member for member in members if not member.config.actor.model.data.data_prefix.validation_sources]
-    records = [read_run_record(log_dir(member.config.actor)) for member in held_out]
+    held_out = [member for member in members if member.holds_prompts_out]
+    records = [read_run_record(member.results_folder) for member in held_out]
     if len({record.inputs["validation"] for record in records if record and "validation" in record.inputs}) > 1:
         display.warn(
             "The runs held out different prompts for validation, as they do with different seeds, so their val/ "
@@ -99,7 +99,7 @@ def _warn_of_other_prompts(members: list[SweepRun], display: Display) -> None:
 
 
 def _state(member: SweepRun, failures: list[FailedRun]) -> str:
-    folder = log_dir(member.config.actor)
+    folder = member.results_folder
     state = read_status(folder).state if (folder / "run.json").exists() else "not started"
     has_failed = any(failure.name == member.name for failure in failures)
     return "refused" if has_failed and state != "failed" else state
@@ -107,8 +107,7 @@ def _state(member: SweepRun, failures: list[FailedRun]) -> str:
 
 def _table(sweep: Sweep, states: list[str], results: list[dict[str, float]]) -> list[list[str]]:
     keys = list(sweep.runs[0].values)
-    ranking = sweep.runs[0].config.actor.exp_manager.checkpoint_callback_params.ranking
-    metrics = headline_metrics(results, ranking[0] if ranking else None)
+    metrics = headline_metrics(results, sweep.runs[0].ranking_metric)
     rows = [[*(short_key(key, keys) for key in keys), "state", "step", *metrics]]
     for member, state, values in zip(sweep.runs, states, results, strict=True):
         step = f"{values['step']:.0f}" if values else ""

@@ -10,5 +10,7 @@ def actor_dir(run: str | Path) -> Path:
     for folder in (Path(run) / "actor", Path(run)):
         if (folder / "run.json").is_file() and (folder / "metrics.jsonl").is_file():
             return folder
+    if any(Path(run).glob("*/actor/metrics.jsonl")):
+        raise UserError(f"{run} holds several runs, as a sweep's folder does. Give one, or to `report` all: {run}/*/")
     problem = "holds no run" if Path(run).is_dir() else "is not a folder"
     raise UserError(f"{run} {problem}. Give a run_dir, or an actor's exp_manager.explicit_log_dir.")

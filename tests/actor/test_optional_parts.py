@@ -1,6 +1,9 @@
 """Runs with no reference model, or with no rewards. What such a run lacks must appear nowhere, not even as 0."""
 
+import base64
+import json
 import re
+import zlib
 
 import pytest
 import torch
@@ -25,9 +28,11 @@ def shown(run, capsys):
         display.step(row, last_step=2)
     assert main(["rollouts", str(run)]) == main(["rollouts", str(run), "--validation"]) == 0
     assert main(["report", str(run), "-o", str(run / "page.html")]) == 0
-    page, controls = (run / "page.html").read_text().split('<p id="controls">')
-    data = controls.split('id="data">')[1].split("</script>")[0]
-    return (capsys.readouterr().out + before_and_after(run) + page.split("<body>")[1] + data).replace(str(run), "")
+    page = (run / "page.html").read_text().split("<body>")[1]
+    description = zlib.decompress(base64.b64decode(page.split('id="description">')[1].split("</script>")[0]))
+    titles = [chart["title"] for chart in json.loads(description)["charts"]]
+    texts = [capsys.readouterr().out, before_and_after(run), page.split('<p class="controls">')[0], *titles]
+    return "\n".join(texts).replace(str(run), "")
 
 
 def names(rows):
@@ -38,7 +43,8 @@ def test_a_run_with_no_reference_has_no_kl_and_the_same_weights(models, reward_s
     def train(name, *settings):
         return runs.train(models, tmp_path / name, reward_server, None, *SHORT, *settings)
 
-    assert names(train("with")) - names(train("without", NO_REFERENCE)) == {"rollout/kl", "val/kl", "time/reference"}
+    lacking = names(train("with")) - names(train("without", NO_REFERENCE))
+    assert lacking == {"rollout/kl", "val/kl", "val/kl_stderr", "time/reference"}
     assert "KL" in shown(tmp_path / "with", capsys) and "KL" not in shown(tmp_path / "without", capsys)
     assert {len(row["ref_logprobs"]) for row in runs.dump(tmp_path / "without", 2)} == {0}
     for source in ("with", "without"):

@@ -11,7 +11,7 @@ from tests.support import backends, plain, tiny
 
 PACKABLE = tuple(name for name, row in ARCHITECTURES.items() if row.packing == "causal")
 PACKABLE_ENCODERS = tuple(name for name, row in ARCHITECTURES.items() if row.packing == "bidirectional")
-PADDED = ("gemma2", "cohere", "opt", "bloom", "mixtral", "mamba")  # some architectures with no row in the table
+PADDED = ("gemma2", "cohere", "opt", "bloom", "olmoe", "mamba")  # some architectures with no row in the table
 LONG = [1, 5, 2, 6, 7, 8, 9, 3, 2]
 # Tokens and prompt lengths. The first four rows have lengths 9, 2, 7 and 3. Of the other three, one shares a prefix
 # with the first row, one lies inside it, and one equals it.

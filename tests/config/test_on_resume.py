@@ -13,6 +13,7 @@ FREE_IN_EVERY_ROLE = """
     pretrained_checkpoint.restore_from_path
     exp_manager.explicit_log_dir exp_manager.resume_if_exists exp_manager.accept_changes
     model.backend model.tensor_model_parallel_size model.pipeline_model_parallel_size model.context_parallel_size
+    model.expert_model_parallel_size
     model.sequence_parallel model.encoder_seq_length model.max_tokens_per_pass model.micro_batch_size
     model.activations_checkpoint_granularity
 """

@@ -54,12 +54,15 @@ def test_kills_and_freezes_of_every_role_and_of_workers_change_no_bit(models, tm
     assert len(list(tmp_path.glob("worker faults/*.fired"))) == 2
 
 
-@pytest.mark.parametrize("estimator", [pytest.param(name, marks=full) for name in ("grpo", "gae")])
-def test_the_guessing_game_is_learnt_from_random_weights(tmp_path, estimator):
+@full
+@pytest.mark.parametrize(("estimator", "experts"), [("grpo", 0), ("gae", 0), ("grpo", 4)])
+def test_the_guessing_game_is_learnt_from_random_weights(tmp_path, estimator, experts):
     """A policy that ignores the feedback wins at most 3/7."""
-    writer = [sys.executable, ROOT / "examples/environments/guessing.py", "runs/guessing-policy"]
+    writer = [sys.executable, ROOT / "examples/environments/guessing.py", "runs/guessing-policy", str(experts)]
     subprocess.run(writer, cwd=tmp_path, check=True)
     settings = f"actor.trainer.ppo.advantage_estimator={estimator}", "actor.trainer.threads=1"
+    if experts:
+        settings += "actor.model.expert_model_parallel_size=2", "actor.model.ppo.replay_routing=true"
     result = aligner("run", "--config-name", "guessing", *settings, cwd=tmp_path, timeout=900)
     assert result.returncode == 0, result.stderr
     wins = [row["rollout/reward"] for row in runs.metrics(tmp_path / "runs/guessing/actor")[1:]]

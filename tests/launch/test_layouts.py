@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from aligner import RewardClient
 from aligner.report.compare import first_difference
-from tests.backends.test_layouts import CP, GENERATION, PP, SP, TP
-from tests.support import runs, tiny
+from tests.backends.test_layouts import CP, EP, GENERATION, PP, SP, TP
+from tests.support import mixtures, runs, tiny
 from tests.support.faults import fault, run_with_faults
 from tests.support.processes import ALIGNER, ON_GPU, Child, Server, needs_devices, new_port, wait_until
 
@@ -27,7 +29,13 @@ LAYOUTS = {
     "CP2": f"trainer.devices=2 {CP}2",
     "TP2xPP2": f"trainer.devices=4 {TP}2 {PP}2 {SP} {GENERATION}2",
     "CP2xDP2": f"trainer.devices=4 {CP}2",
+    "EP2": f"trainer.devices=2 {EP}2",
+    "EP2 with TP2": f"trainer.devices=2 {EP}2 {TP}2",
+    "EP2xTP2": f"trainer.devices=4 {EP}2 {TP}2",
+    "EP2xPP2": f"trainer.devices=4 {EP}2 {PP}2",
 }
+REPLAY = "actor.model.ppo.replay_routing=true"
+LORA = "model.peft={peft_scheme:lora,lora_tuning:{target_modules:[all],adapter_dim:2}}"
 full = pytest.mark.full
 
 
@@ -54,8 +62,8 @@ def settings(deep, run, actor="one", servers="one"):
     ]
 
 
-def finished(deep, folder, *layouts, faults=()):
-    launches = run_with_faults(folder, settings(deep, folder / "run", *layouts), faults)
+def finished(deep, folder, *layouts, faults=(), more=()):
+    launches = run_with_faults(folder, [*settings(deep, folder / "run", *layouts), *more], faults)
     assert launches[-1][0] == 0, launches
     return folder / "run"
 
@@ -120,6 +128,43 @@ def test_a_run_saved_under_tp2_carries_on_under_pp2(deep, one_process, tmp_path)
 @full
 def test_a_run_under_tp2(deep, one_process, tmp_path):
     assert_close_runs(one_process, finished(deep, tmp_path, "TP2"))
+
+
+@pytest.fixture(scope="module")
+def moe(models, tmp_path_factory):
+    return mixtures.save_models(tmp_path_factory.mktemp("moe"), models.prompts)
+
+
+@pytest.fixture(scope="module")
+def moe_in_one_process(moe, tmp_path_factory):
+    return finished(moe, tmp_path_factory.mktemp("moe_one"), more=[REPLAY])
+
+
+@full
+@pytest.mark.parametrize(("actor", "servers"), [("EP2xTP2", "one"), ("EP2xPP2", "one"), ("FSDP2", "EP2 with TP2")])
+def test_a_mixture_ends_with_the_weights_of_one_process(moe, moe_in_one_process, tmp_path, actor, servers):
+    assert_close_runs(moe_in_one_process, finished(moe, tmp_path, actor, servers, more=[REPLAY]))
+
+
+@full
+def test_a_killed_run_under_ep2_equals_the_unbroken_one(moe, moe_in_one_process, tmp_path):
+    unbroken = finished(moe, tmp_path / "unbroken", "EP2", "EP2", more=[REPLAY])
+    assert_close_runs(moe_in_one_process, unbroken)
+    faults = [fault("actor", "logged", 4, ["actor", "critic"])]
+    runs.assert_same_run(unbroken, finished(moe, tmp_path / "killed", "EP2", "EP2", faults=faults, more=[REPLAY]))
+
+
+@full
+def test_lora_under_pp2_ends_as_on_hf(deep, tmp_path):
+    lora = [f"actor.{LORA}", f"critic.{LORA}"]
+    on_hf = finished(deep, tmp_path / "hf", more=lora)
+    faults = [fault("actor", "logged", 4, ["actor", "critic"])]
+    on_megatron = finished(deep, tmp_path / "megatron", "PP2", "PP2", faults=faults, more=lora)
+    assert_close_runs(on_hf, on_megatron)
+    ours, theirs = (run / "actor/model/adapter" for run in (on_megatron, on_hf))
+    assert (ours / "adapter_config.json").read_text() == (theirs / "adapter_config.json").read_text()
+    adapters = [load_file(folder / "adapter_model.safetensors") for folder in (ours, theirs)]
+    torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("launcher", ["itself", pytest.param("torchrun", marks=full)])

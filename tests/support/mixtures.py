@@ -1,7 +1,9 @@
 """Tiny mixtures of experts, and an independent reference for their routing, which imports nothing of aligner's."""
 
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from tests.support import tiny
@@ -27,6 +29,17 @@ MIXTURES = {
 
 def save_mixture(folder, kind="qwen3_moe", **changes):
     return tiny.save_model(folder, kind, **MIXTURES[kind] | changes)
+
+
+def save_models(folder, prompts, kind="qwen3_moe", **changes):
+    policy = save_mixture(folder / "policy", kind, **changes)
+    reward = save_mixture(folder / "reward", kind, labels=1, seed=1, **changes)
+    return SimpleNamespace(policy=policy, reward=reward, prompts=prompts)
+
+
+def dumped_experts(row, model):
+    """From a dump's column to [tokens, layers, choices]."""
+    return np.reshape(row["routed_experts"], (len(row["tokens"]) - 1, len(routers(model)), -1))
 
 
 def routers(model):

@@ -24,6 +24,7 @@ EXTRA = {
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": 8, "init_std": 0.2},
     "bloom": {},
     "mixtral": GATED | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "olmoe": GATED | {"num_experts": 3, "num_experts_per_tok": 2},
     "qwen3_moe": GATED | {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": GATED
     | {"moe_intermediate_size": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "first_k_dense_replace": 0},

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from aligner.errors import UserError
 from tests.support import runs, tiny, vllm
 from tests.support.judge import Judge
 from tests.support.processes import Server
@@ -30,4 +31,7 @@ def test_the_gap_stays_small_with_an_adapter_and_with_whole_weights(vllm_models,
             rows = runs.train(models, tmp_path / name, reward, None, *common, *settings)
             vllm.assert_on_schedule(tmp_path / name, steps_ahead=0)
             assert abs(rows[-1]["rollout/kl"]) > 0.05  # the weights have moved
+        if kind == "qwen3_moe":
+            with pytest.raises(UserError, match="replay_routing=true: start .* with return_routing=true"):
+                runs.train(models, tmp_path / "replay", reward, None, *common, "model.ppo.replay_routing=true")
     assert ("Whole merged weights" in caplog.text) == ("vLLM has no LoRA" in caplog.text) == (kind != "qwen3")
