@@ -46,7 +46,11 @@ def peak_gib_per_rank(folder: Path, layout: list[str]) -> list[float]:
         "actor.model={optim:{lr:1e-5},ppo:{num_rollout_samples:4,length_params:{max_length:8}}}",
         *(f"actor.{setting}" for setting in layout),
     ]
-    run = psutil.Popen([sys.executable, "-m", "aligner", "run", *settings], stdout=subprocess.DEVNULL)
+    return peak_gib_of_actor_ranks([sys.executable, "-m", "aligner", "run", *settings])
+
+
+def peak_gib_of_actor_ranks(command: list[str]) -> list[float]:
+    run = psutil.Popen(command, stdout=subprocess.DEVNULL)
     peak_kib = {}
     deadline = time.monotonic() + 1800
     while run.poll() is None and time.monotonic() < deadline:

@@ -120,7 +120,7 @@ class _WithLoss(torch.autograd.Function):
         return scores.view_as(scores)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, gradient.new_ones(())
 
 

@@ -33,7 +33,8 @@ def save_mixture(folder, kind="qwen3_moe", **changes):
 
 def save_models(folder, prompts, kind="qwen3_moe", **changes):
     policy = save_mixture(folder / "policy", kind, **changes)
-    reward = save_mixture(folder / "reward", kind, labels=1, seed=1, **changes)
+    # transformers has no classifier for GLM.
+    reward = save_mixture(folder / "reward", kind.replace("glm4", "qwen3"), labels=1, seed=1, **changes)
     return SimpleNamespace(policy=policy, reward=reward, prompts=prompts)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from aligner.backends.adapter_files import AdapterFiles, draw_initial_a, read_adapter_weights
+from aligner.backends.hf.adapter_files import AdapterFiles, draw_initial_a, read_adapter_weights
 from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.model_writer import ModelWriter
 from aligner.backends.named_tensors import help_to_gather

@@ -15,7 +15,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from aligner.backends.adapter_files import AdapterFiles, draw_initial_a, read_adapter_weights
+from aligner.backends.hf.adapter_files import AdapterFiles, draw_initial_a, read_adapter_weights
 from aligner.backends.hf.lora import LowRankUpdate
 from aligner.backends.hf.model_classes import empty_model
 from aligner.backends.megatron.parameter_table import SCORE_WEIGHT, ParameterMapping

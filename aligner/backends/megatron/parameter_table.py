@@ -4,7 +4,7 @@ To add an architecture's weights, give it a flag in models/architectures.py, pas
 model.py, and add a `ParameterMapping` for each new parameter here. `qkv_bias` and `qk_norm` are examples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
@@ -23,7 +23,7 @@ class ParameterMapping:
     """One megatron-core parameter, and the Hugging Face weights that are concatenated along dimension 0 to make it."""
 
     name: str  # megatron-core's, within the parameter's pipeline stage
-    hf_shapes: dict[str, tuple[int, ...]]  # by Hugging Face name, in the order of concatenation
+    hf_shapes: Mapping[str, tuple[int, ...]]  # by Hugging Face name, in the order of concatenation
     shard_dim: int | None = None  # the dimension that tensor parallelism splits; None if every rank has all of it
     interleave: int = 1  # how many times the weights alternate within a shard: Q, K and V do so once per key head
     transformer_engine_name: str | None = None  # if it differs: those layers fuse a norm into the next linear layer
