@@ -18,7 +18,7 @@ from rank_memory import peak_gib_of_actor_ranks
 LAYOUTS = {
     "one rank": ["actor.model.backend=megatron"],
     "DP2": ["actor.model.backend=megatron", "actor.trainer.devices=2"],
-    "EP2": ["actor.model.expert_model_parallel_size=2"],
+    "EP2": ["actor.model.expert_model_parallel_size=2", "actor.trainer.devices=2"],
 }
 
 

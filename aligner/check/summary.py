@@ -27,6 +27,7 @@ from aligner.config.run import RoleConfig
 from aligner.data.order import prompts_per_epoch
 from aligner.data.training_prompts import PromptData
 from aligner.errors import counted
+from aligner.models.architectures import mixture_of
 from aligner.models.model_files import ModelFiles
 
 _PLACEHOLDER = "RESPONSE"
@@ -168,6 +169,8 @@ def describe_disk(
     for role, config in roles.items():
         if role in files and isinstance(config, ActorConfig | CriticConfig):
             total += disk_bytes(config, files[role], actor, workload)
-    return (
-        f"Estimated disk: {decimal(total)} of checkpoints and models, and up to {decimal(workload.dump_bytes)} of dumps"
-    )
+    dumps = workload.dump_bytes
+    if actor.model.ppo.replay_routing and "actor" in files and (mixture := mixture_of(files["actor"].config)):
+        tokens = workload.steps * workload.rollouts_per_step * workload.mean_sequence_length
+        dumps += int(tokens * len(mixture.layers) * mixture.choices * mixture.experts.bit_length() / 8)
+    return f"Estimated disk: {decimal(total)} of checkpoints and models, and up to {decimal(dumps)} of dumps"

@@ -32,12 +32,13 @@ def test_the_actor_fits_an_80_gb_gpu_only_with_expert_parallelism(tmp_path):
         f"run_dir={tmp_path}/run",
         f"actor.pretrained_checkpoint.restore_from_path={tmp_path}/model",
         f"actor.model.data.data_prefix.train={prompts}",
-        "generator.command=true",
+        "generator.command=/bin/true",
     ]
 
     def actor_gib(*more):
         result = aligner("check", "--cluster", "--config-name", "qwen3_30b_a3b", *settings, *more)
         print(result.stdout, result.stderr)
-        return float(re.search(r"actor: .*?([\d.]+) GiB", result.stdout)[1])
+        assert "and up to 134.7 GB of dumps" in result.stdout  # all but 9.4 GB are routing: 384 bytes for each token
+        return float(re.search(r"on each GPU of the actor: ([\d.]+) GiB", result.stdout)[1])
 
     assert actor_gib() < 0.9 * 79 < actor_gib("actor.model.expert_model_parallel_size=2")

@@ -62,7 +62,7 @@ def test_the_guessing_game_is_learnt_from_random_weights(tmp_path, estimator, ex
     subprocess.run(writer, cwd=tmp_path, check=True)
     settings = f"actor.trainer.ppo.advantage_estimator={estimator}", "actor.trainer.threads=1"
     if experts:
-        settings += "actor.model.expert_model_parallel_size=2", "actor.model.ppo.replay_routing=true"
+        settings += "actor.trainer.devices=2", "actor.model={expert_model_parallel_size:2,ppo:{replay_routing:true}}"
     result = aligner("run", "--config-name", "guessing", *settings, cwd=tmp_path, timeout=900)
     assert result.returncode == 0, result.stderr
     wins = [row["rollout/reward"] for row in runs.metrics(tmp_path / "runs/guessing/actor")[1:]]
