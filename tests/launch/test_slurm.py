@@ -15,7 +15,7 @@ import pytest
 
 from aligner import RequestRefused, RewardClient, ServerUnavailable
 from aligner.report.compare import first_difference
-from tests.support import runs, tiny, vllm
+from tests.support import mixtures, runs, tiny, vllm
 from tests.support.chat_server import ChatServer, completion
 from tests.support.graded import KEY, files_with_key, write_graded_example
 from tests.support.judge import Judge
@@ -242,3 +242,26 @@ def test_the_vllm_template_restarts_a_generator_that_is_killed(slurm, vllm_model
     judge.hold_after(10**9)
     assert job.wait() == 0, job.output
     vllm.assert_on_schedule(tmp_path / "run/actor", steps_ahead=1)
+
+
+@pytest.mark.vllm
+def test_the_template_for_qwen3_30b_trains_a_tiny_mixture(slurm, tmp_path):
+    """The generator gets one task, and the actor one on each of two nodes."""
+    script = (TEMPLATES / "qwen3_30b_a3b.sbatch").read_text().replace("--cpus-per-task=8", "--cpus-per-task=2")
+    script = script.replace("--nodes=2", "--nodes=1", 1).replace("--ntasks-per-node=8", "--ntasks-per-node=1")
+    (tmp_path / "job.sbatch").write_text(script)
+    policy = mixtures.save_mixture(tmp_path / "policy", moe_intermediate_size=32, **vllm.SIZES)
+    prompts = tiny.write_prompts(tmp_path / "p.jsonl", [{"prompt": text, "answer": "1"} for text in tiny.PROMPTS])
+    settings = [
+        f"run_dir={tmp_path}/run",
+        f"generator={{command:{vllm.PROGRAM},tensor_parallel_size:1,trainer:{{accelerator:cpu}}}}",
+        "reward.reward_function_workers=1",
+        f"actor.pretrained_checkpoint.restore_from_path={policy}",
+        f"actor.model.data.data_prefix.train={prompts}",
+        "actor.trainer={accelerator:cpu,ppo:{max_steps:2}}",
+        "actor.model={expert_model_parallel_size:2,encoder_seq_length:32,global_batch_size:16}",
+        "actor.model.ppo={num_rollout_samples:32,length_params:{max_length:8}}",
+    ]
+    job = Job(slurm, slurm("sbatch", "--parsable", "job.sbatch", *settings, cwd=tmp_path), tmp_path)
+    assert job.wait() == 0, job.output
+    assert [row["actor/routing_mismatch"] < 0.2 for row in runs.metrics(tmp_path / "run/actor")] == [True, True]
