@@ -61,7 +61,7 @@ class Chart {
       legend: { show: false },
       focus: { alpha: 0.15 },
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5 }, bind: { dblclick: () => null } },
-      scales: { x: { time: false, range: () => this.view.axisRange } },
+      scales: { x: { time: false, range: () => this.view.axisRange }, y: { range: valueRange } },
       axes: [
         { ...axis, size: 26, incrs: STEP_SPACINGS, values: (_, ticks) => ticks.map(String) },
         { ...axis, size: widthOfLabels, values: (_, ticks) => ticks.map(tickText) },
@@ -218,4 +218,10 @@ class Chart {
     const places = this.places.filter((place) => this.view.shows(this.view.steps[place]));
     openChartTable(this.title, this.shownLines, places, this.view.steps);
   }
+}
+
+// uPlot's own range, except that it would draw a line of zeros on a scale up to 100.
+function valueRange(_, min, max) {
+  if (min === null) return [null, null];
+  return min === 0 && max === 0 ? [0, 1] : uPlot.rangeNum(min, max, 0.1, true);
 }
