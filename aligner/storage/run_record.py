@@ -74,6 +74,7 @@ _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
     "model.ppo.reference.enabled": True,
     "model.ppo.buffer.steps_ahead": 0,
     "model.ppo.generation.engine": "builtin",
+    "model.ppo.replay_routing": False,
     "trainer.ppo.validate_only": False,
     "model.ppo.validation.samples_per_prompt": 1,
     "model.ppo.validation.sets": {},
@@ -82,6 +83,11 @@ _BEFORE_THE_KEY_EXISTED: dict[str, object] = {
     "environment.tools": [],
     HAS_OTHER_REFERENCE: False,
     HAS_OPENENV: False,
+}
+# The same for keys that the critic and a reward model's training have too.
+_BEFORE_THE_KEY_EXISTED_IN_ANY_TRAINER: dict[str, object] = {
+    "model.freeze_moe_router": False,
+    "model.moe_aux_loss_coeff": 0.0,
 }
 
 ResumableConfig = ActorConfig | CriticConfig | RewardTrainingConfig
@@ -226,7 +232,9 @@ def with_absent_reward_parts(inputs: dict[str, str]) -> dict[str, str]:
 
 
 def _with_later_keys(settings: dict[str, object]) -> dict[str, object]:
-    """Adds the keys that are newer than an actor's run, so that setting one counts as a change."""
+    """Adds the keys that are newer than a run, so that setting one counts as a change."""
+    if "model.optim.name" in settings:
+        settings = _BEFORE_THE_KEY_EXISTED_IN_ANY_TRAINER | settings
     if "model.ppo.ratio_eps" not in settings:
         return settings
     split_off = {

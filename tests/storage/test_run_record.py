@@ -60,6 +60,27 @@ def test_a_fixed_setting_cannot_change_even_with_consent(tmp_path, kind, setting
         record.check_settings(tmp_path, load_config(kind, [setting, "exp_manager.accept_changes=true"]))
 
 
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [
+        (ActorConfig, "model.ppo.replay_routing=true"),
+        *(
+            (kind, setting)
+            for kind in (ActorConfig, CriticConfig, RewardTrainingConfig)
+            for setting in ("model.freeze_moe_router=true", "model.moe_aux_loss_coeff=0.1")
+        ),
+    ],
+)
+def test_a_key_for_mixtures_counts_as_a_change_to_a_run_that_is_older_than_it(tmp_path, kind, setting):
+    key = setting.partition("=")[0]
+    settings = settings_of(load_config(kind))
+    del settings[key]
+    RunRecord("run", settings, inputs={}).write(tmp_path)
+    assert open_run(tmp_path, load_config(kind))
+    with pytest.raises(UserError, match=f"holds a run with {key}=.*Set it back"):
+        open_run(tmp_path, load_config(kind, [setting]))
+
+
 @pytest.mark.parametrize("saved", ["model", "checkpoints/step_000002/model"])
 def test_a_run_that_trained_all_weights_and_saved_only_an_adapter_is_not_resumed_or_exported(tmp_path, saved):
     """An export would merge that adapter on top of the one that it was trained from."""
