@@ -149,6 +149,17 @@ def test_experts_of_a_width_that_grouped_products_refuse(tmp_path, backend):
     np.testing.assert_allclose(outputs[:, 0], plain.logprobs(model, *SHARING[0])[0].detach(), atol=5e-5)
 
 
+def test_a_padded_model_whose_config_asks_for_the_routers_logits(tmp_path):
+    """Rules out transformers' own balancing loss, which would look for them. The export keeps the setting."""
+    folder = save_mixture(tmp_path / "model", "mixtral", sliding_window=4, output_router_logits=True)
+    policy = backends.policy(folder)
+    (outputs,) = policy.score([backends.row(*SHARING[0])])
+    np.testing.assert_allclose(outputs[:, 0], plain.logprobs(plain.causal(folder), *SHARING[0])[0].detach(), atol=5e-5)
+    assert len(backends.generate(policy, backends.rules(folder), PROMPTS)) == len(PROMPTS)
+    policy.export(tmp_path / "export")
+    assert plain.causal(tmp_path / "export").config.output_router_logits
+
+
 def test_gradients_do_not_depend_on_the_timing_of_threads(tmp_path):
     """With three or more experts for a token, the order in which their gradients are added changes the last bit."""
     folder = save_mixture(tmp_path, num_experts_per_tok=6, hidden_size=128, max_position_embeddings=512)

@@ -14,6 +14,7 @@ from aligner.models.mixtures import Mixture
 def install_mixture_layers(model: PreTrainedModel, freeze_router: bool = False) -> None:
     """The modules keep their classes and weights. A model that is not a mixture of the table stays as it is."""
     if mixture := mixture_of(model.config):
+        model.config.output_router_logits = False  # fine-tuning often leaves it on, and `_route` gives no logits
         for index in mixture.layers:
             layer = model.base_model.layers[index]
             pass_hook_to_router(layer, lambda kwargs: kwargs.get("aligner_routing"))
