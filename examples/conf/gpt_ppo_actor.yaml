@@ -180,7 +180,7 @@ model:
       max_length: null  # null is half of encoder_seq_length
       min_length: 1  # no end token is sampled until the response has this many tokens
   peft:
-    peft_scheme: none  # or lora (hf back end only), which freezes the model and trains low-rank adapters
+    peft_scheme: none  # or lora, which freezes the model and trains low-rank adapters
     lora_tuning:
       # attention_qkv, attention_dense, mlp_fc1, mlp_fc2, attention, mlp, all, or a layer's own name such as q_proj
       target_modules: [attention_qkv]

@@ -65,7 +65,7 @@ model:
     merge_attributes: true
     attribute_weights: null  # one weight per attribute; null takes the mean of the attributes
   peft:
-    peft_scheme: none  # or lora (hf back end only), which freezes the model and trains low-rank adapters
+    peft_scheme: none  # or lora, which freezes the model and trains low-rank adapters
     lora_tuning:
       # attention_qkv, attention_dense, mlp_fc1, mlp_fc2, attention, mlp, all, or a layer's own name such as q_proj
       target_modules: [attention_qkv]
