@@ -47,6 +47,8 @@ _SCHEMA = pa.schema(
 )
 _ROUTING = "routed_experts"  # the column is there only with replay_routing
 FIELDS: list[str] = [*_SCHEMA.names, _ROUTING]
+# Parquet takes about 15 bytes of memory for each number in the row group that it is writing or reading.
+_CHOICES_PER_ROW_GROUP = 2**22
 
 
 class DamagedDump(UserError):
@@ -55,8 +57,10 @@ class DamagedDump(UserError):
 
 def write_rollouts(path: Path, rollouts: Sequence[Rollout], metadata: dict[str, Any]) -> None:
     """`metadata` is stored as JSON in the file's schema."""
+    choices = [rollout.routed_experts.size for rollout in rollouts if rollout.routed_experts is not None]
+    row_group_size = max(1, _CHOICES_PER_ROW_GROUP // max(choices)) if any(choices) else None
     with atomic_write(path) as draft, draft.open("wb") as file:
-        pq.write_table(as_table(rollouts, metadata), file, write_page_checksum=True)
+        pq.write_table(as_table(rollouts, metadata), file, row_group_size, write_page_checksum=True)
 
 
 def as_table(rollouts: Sequence[Rollout], metadata: dict[str, Any]) -> pa.Table:
@@ -73,13 +77,8 @@ def as_table(rollouts: Sequence[Rollout], metadata: dict[str, Any]) -> pa.Table:
 def read_rollouts(path: Path) -> tuple[list[Rollout], dict[str, Any]]:
     """The rollouts, and the metadata that was written with them. Columns that this release lacks are ignored."""
     with _opened(path) as (file, metadata):
-        table = file.read(use_threads=False)
-        rows = table.select([name for name in _SCHEMA.names if name in table.schema.names]).to_pylist()
-        if _ROUTING in table.schema.names:  # it has hundreds of numbers for each token, too many for Python's lists
-            for row, routing in zip(rows, table[_ROUTING], strict=True):
-                if routing.is_valid:
-                    row[_ROUTING] = routing.values.to_numpy().reshape(len(row["tokens"]) - 1, -1).copy()
-        return [_rollout_of(row) for row in rows], metadata
+        groups = (file.read_row_group(index, use_threads=False) for index in range(file.num_row_groups))
+        return [rollout for group in groups for rollout in _rollouts_in(group)], metadata
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
@@ -98,6 +97,15 @@ def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
             yield file, metadata
     except (OSError, pa.ArrowException, AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedDump(f"{path} is missing, damaged or not a rollout dump ({first_line(error)}).") from None
+
+
+def _rollouts_in(table: pa.Table) -> list[Rollout]:
+    rows = table.select([name for name in _SCHEMA.names if name in table.schema.names]).to_pylist()
+    if _ROUTING in table.schema.names:  # it has hundreds of numbers for each token, too many for Python's lists
+        for row, routing in zip(rows, table[_ROUTING], strict=True):
+            if routing.is_valid:
+                row[_ROUTING] = routing.values.to_numpy().reshape(len(row["tokens"]) - 1, -1).copy()
+    return [_rollout_of(row) for row in rows]
 
 
 def _rollout_of(row: dict[str, Any]) -> Rollout:

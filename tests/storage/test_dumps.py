@@ -41,6 +41,17 @@ def test_a_dump_holds_every_field_and_reads_back_to_the_bit(tmp_path):
             np.testing.assert_array_equal(getattr(read, field), expected, strict=True)
 
 
+def test_long_routings_get_row_groups_of_their_own(tmp_path):
+    """In one row group, a step's gigabyte of experts would take 15 to write or to read."""
+    experts = np.random.default_rng(0).integers(128, size=(2, 2, 2**21), dtype=np.uint8)
+    written = [replace(FULL, routed_experts=experts[0]), PLAIN, replace(FULL, routed_experts=experts[1])]
+    dumps = RolloutDumps(tmp_path)
+    dumps.write(1, written)
+    assert pq.read_metadata(dumps.path(1)).num_row_groups == 3
+    for read, rollout in zip(dumps.read(1), written, strict=True):
+        np.testing.assert_array_equal(read.routed_experts, rollout.routed_experts, strict=True)
+
+
 def test_format_1_gives_null_where_it_does_not_say(tmp_path):
     old = RolloutDumps(ROOT / "tests/fixtures/format_1/run/actor/rollouts")
     new = RolloutDumps(tmp_path)
