@@ -69,7 +69,8 @@ def apply_experts(hidden: Tensor, ends: Tensor, weights: Tensor, gate_up: Tensor
 
 
 def _grouped_linear(inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    if all(size * weight.itemsize % _GROUPED_ALIGNMENT == 0 for size in weight.shape[1:]):
+    # On a rank that got no token, plain products give the gradient of zeros whatever the device's kernel would do.
+    if len(inputs) and all(size * weight.itemsize % _GROUPED_ALIGNMENT == 0 for size in weight.shape[1:]):
         return grouped_mm(inputs, weight.transpose(1, 2), offs=ends.to(inputs.device, torch.int32))
     parts = inputs.tensor_split(ends[:-1].tolist())
     return torch.cat([linear(part, matrix) for part, matrix in zip(parts, weight.unbind(), strict=True)])

@@ -46,7 +46,8 @@ class TinyModels:
         core.decoder = decoders.Fuse()
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
         torch.manual_seed(0)
-        experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+        # There are so many experts that a short micro-batch leaves some with no token.
+        experts = {"num_experts": 32, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
         for folder, built_class, own_settings in (
             (self.policy, LlamaForCausalLM, {}),
             (self.reward, LlamaForSequenceClassification, {"num_labels": 1}),
