@@ -6,6 +6,7 @@ from aligner.backends.hf.lora_targets import target_layers
 from aligner.backends.hf.model_classes import empty_model
 from aligner.config.sections import LoraTuningConfig
 from aligner.distributed.device import ComputeDevice
+from aligner.errors import UserError
 from aligner.models.model_files import open_model
 from tests.backends.test_scoring import PACKABLE
 from tests.support import backends, tiny
@@ -20,6 +21,7 @@ LIKE_LLAMA = (
         "mlp_fc2": ["mlp.down_proj"],
     },
 )
+LLAMA_ATTENTION = {target: paths for target, paths in LIKE_LLAMA[1].items() if target.startswith("attention")}
 EXPECTED_TARGETS = {
     "llama": LIKE_LLAMA,
     "mistral": LIKE_LLAMA,
@@ -28,6 +30,15 @@ EXPECTED_TARGETS = {
     "smollm3": LIKE_LLAMA,
     "gemma": LIKE_LLAMA,
     "olmo2": LIKE_LLAMA,
+    **dict.fromkeys(("qwen3_moe", "mixtral"), ("model.layers", LLAMA_ATTENTION)),  # routed experts take no adapter
+    "glm4_moe": (
+        "model.layers",
+        {
+            **LLAMA_ATTENTION,
+            "mlp_fc1": ["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"],
+            "mlp_fc2": ["mlp.shared_experts.down_proj"],
+        },
+    ),
     "gpt2": (
         "transformer.h",
         {
@@ -56,6 +67,10 @@ def test_each_of_nemos_four_targets_selects_the_right_layers(tmp_path, kind):
     model = empty_model(open_model(str(tiny.save_model(tmp_path, kind)), "policy", "policy", None))
     for target in ("attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2"):
         lora = LoraTuningConfig(target_modules=[target], adapter_dim=2, alpha=None, layer_selection=None)
+        if target not in paths_by_target:
+            with pytest.raises(UserError, match=f"the model has no {target}"):
+                target_layers(model, lora)
+            continue
         expected = [f"{prefix}.{layer}.{path}" for layer in (0, 1) for path in paths_by_target[target]]
         assert sorted(target_layers(model, lora)) == sorted(expected), target
 
