@@ -218,7 +218,7 @@ def test_the_selftest_template_checks_every_layout_across_two_nodes(slurm, tmp_p
     job = Job(slurm, slurm("sbatch", "--parsable", TEMPLATES / "selftest.sbatch", cwd=tmp_path), tmp_path)
     assert job.wait() == 0, job.output
     checks = json.loads((tmp_path / f"aligner-selftest-{job.number}/all.json").read_text())["checks"]
-    assert len(checks) == 60 and all(check["status"] == "passed" for check in checks)
+    assert len(checks) == 72 and all(check["status"] == "passed" for check in checks)
     assert "killed run against unbroken" in job.output
 
 

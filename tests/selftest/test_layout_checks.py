@@ -1,5 +1,7 @@
 """The self-test passes on sound code, and a planted fault fails on its own row."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -14,13 +16,14 @@ from aligner.selftest.rank_program import check_layouts
 from tests.support.backends import CPU
 
 
-def checked(folder):
-    cases = [case for case in layout_cases("cpu", 1) if case.setup.layout == results.ONE_RANK]
+def checked(folder, layout=results.ONE_RANK):
+    cases = [case for case in layout_cases("cpu", 1) if case.setup.layout == layout]
     return list(check_layouts(cases, Ranks(World(CPU)), folder))
 
 
-def test_sound_code_passes_in_both_precisions(tmp_path):
-    rows = checked(tmp_path)
+@pytest.mark.parametrize("layout", [results.ONE_RANK, "experts, one rank"])
+def test_sound_code_passes_in_both_precisions(tmp_path, layout):
+    rows = checked(tmp_path, layout)
     assert [row.status for row in rows] == ["passed"] * 10
     float32, bf16 = (row.figure for row in rows if row.name == results.LOGPROBS.name)
     assert 0 < float32 < 1e-5 and bf16 > 1e-3  # so each really ran in its precision
@@ -31,8 +34,9 @@ def a_lost_micro_batch(monkeypatch):
     forward = ModelTrainer._forward
 
     def detach_the_last(self, rows, members):
-        outputs = forward(self, rows, members)
-        return outputs.detach().requires_grad_() if members == micro_batches(self, rows)[-1] else outputs
+        result = forward(self, rows, members)
+        is_last = members == micro_batches(self, rows)[-1]
+        return replace(result, outputs=result.outputs.detach().requires_grad_()) if is_last else result
 
     monkeypatch.setattr(ModelTrainer, "_forward", detach_the_last)
 

@@ -23,7 +23,7 @@ def test_everything_that_this_machine_can_run_passes_and_the_rest_is_skipped_wit
     passed = [check for check in checks if check["status"] == "passed"]
     assert all(check["figure"] <= check["limit"] for check in passed)
     assert all(check["status"] == "skipped" and check["reason"] for check in checks if check not in passed)
-    assert len([check for check in passed if check["device"] == "cpu" and check["name"] != results.VLLM.name]) == 84
+    assert len([check for check in passed if check["device"] == "cpu" and check["name"] != results.VLLM.name]) == 106
     assert not ON_GPU or {check["precision"] for check in passed if check["device"] == "gpu"} == {"float32", "bf16"}
     assert f"{len(passed)} passed, 0 failed" in result.stdout and "torch 2." in result.stdout
     assert not list((tmp_path / "tmp").glob("aligner-selftest-*"))
