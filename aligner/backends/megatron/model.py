@@ -12,9 +12,9 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from aligner.backends.experts import pass_hook_to_router
-from aligner.backends.hf.model_classes import empty_model
 from aligner.backends.megatron.layers import PackedCoreAttention, PackParams, ReplicatedHead, SequenceParallelRMSNorm
 from aligner.backends.megatron.mixture_layers import use_own_layers
 from aligner.backends.spec import ModelSpec
@@ -71,14 +71,20 @@ def build_model(spec: ModelSpec, compute: ComputeDevice, groups: ProcessGroupCol
         pg_collection=groups,
     )
     # The frequencies come from transformers: megatron-core hard-codes three of the four constants of Llama 3's scaling.
-    rope_class = type(empty_model(files).base_model.rotary_emb)
-    model.rotary_pos_emb.inv_freq = rope_class(files.config).inv_freq.clone().to(compute.device)
+    model.rotary_pos_emb.inv_freq = _rope_frequencies(files.config).to(compute.device)
     if mixture_of(files.config):
         for layer in model.decoder.layers:
             pass_hook_to_router(layer, lambda kwargs: kwargs["packed_seq_params"].routing)
     if model.post_process and not is_policy:
         model.output_layer = ReplicatedHead(config.hidden_size, files.num_attributes, compute.dtype, groups)
     return model.to(compute.device).requires_grad_(False)
+
+
+def _rope_frequencies(config: PreTrainedConfig) -> Tensor:
+    """From the architecture's own class, such as Glm4MoeRotaryEmbedding, which rotates only a part of each head."""
+    modeling = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+    rope_class = getattr(modeling, type(config).__name__.replace("Config", "RotaryEmbedding"))
+    return rope_class(config).inv_freq.clone()
 
 
 def _transformer_config(spec: ModelSpec, compute: ComputeDevice) -> TransformerConfig:
