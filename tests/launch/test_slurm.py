@@ -264,4 +264,5 @@ def test_the_template_for_qwen3_30b_trains_a_tiny_mixture(slurm, tmp_path):
     ]
     job = Job(slurm, slurm("sbatch", "--parsable", "job.sbatch", *settings, cwd=tmp_path), tmp_path)
     assert job.wait() == 0, job.output
-    assert [row["actor/routing_mismatch"] < 0.2 for row in runs.metrics(tmp_path / "run/actor")] == [True, True]
+    _, *steps = runs.metrics(tmp_path / "run/actor")  # the first row is a validation
+    assert [row["actor/routing_mismatch"] < 0.2 for row in steps] == [True, True]
