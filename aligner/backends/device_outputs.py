@@ -25,10 +25,10 @@ class DeviceOutputs:
         """Each row's outputs by its index, in one read."""
         return self._by_row(torch.cat(self._outputs).cpu().numpy()) if self._outputs else {}
 
-    def read_with(self, *numbers: Tensor) -> tuple[dict[int, np.ndarray], list[float]]:
-        """The same, and the values of these tensors end to end, all in one read."""
-        flat = torch.cat([tensor.flatten().double() for tensor in (*numbers, *self._outputs)]).cpu().numpy()
-        count = sum(tensor.numel() for tensor in numbers)
+    def read_with(self, numbers: Tensor) -> tuple[dict[int, np.ndarray], list[float]]:
+        """The same, and the values of this tensor, all in one read."""
+        flat = torch.cat([tensor.flatten().double() for tensor in (numbers, *self._outputs)]).cpu().numpy()
+        count = numbers.numel()
         values = flat[:count].tolist()
         if not self._outputs:
             return {}, values

@@ -29,7 +29,7 @@ class SweepRun:
 
     @property
     def results_folder(self) -> Path:
-        return Path(self.config.actor.exp_manager.explicit_log_dir)
+        return log_dir(self.config.actor)
 
     @property
     def holds_prompts_out(self) -> bool:
