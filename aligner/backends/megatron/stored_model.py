@@ -60,6 +60,8 @@ class StoredModel:
 
     def prediction_layers(self) -> dict[str, Tensor]:
         """A copy of the source's layers for multi-token prediction. That folder may be deleted during the run."""
+        if not architecture_of(self._files.config).prediction_layers:
+            return {}
         stored = self._open_files(self._files.source)
         return {name: stored[name][...].clone() for name in self._prediction_weights(stored)}
 
