@@ -1,7 +1,6 @@
 """Runs with no reference model, or with no rewards. What such a run lacks must appear nowhere, not even as 0."""
 
 import base64
-import json
 import re
 import zlib
 
@@ -30,8 +29,8 @@ def shown(run, capsys):
     assert main(["report", str(run), "-o", str(run / "page.html")]) == 0
     page = (run / "page.html").read_text().split("<body>")[1]
     description = zlib.decompress(base64.b64decode(page.split('id="description">')[1].split("</script>")[0]))
-    titles = [chart["title"] for chart in json.loads(description)["charts"]]
-    texts = [capsys.readouterr().out, before_and_after(run), page.split('<p class="controls">')[0], *titles]
+    charts = description.decode().replace('"time/wait_reward"', "")  # every run logs this timer
+    texts = [capsys.readouterr().out, before_and_after(run), page.split('<p class="controls">')[0], charts]
     return "\n".join(texts).replace(str(run), "")
 
 
