@@ -63,17 +63,18 @@ test-oldest: .venv-oldest/image/.installed
 	.venv-oldest/image/bin/pip install --quiet --no-deps --target .venv-oldest/env/trl trl==$(TRL_VERSION)
 	.venv-oldest/env/bin/python -m pytest $(WORKERS) -m 'not full and not vllm'
 
-# TRL needs numpy 2 and PyTriton numpy 1, so the peer has an environment of its own.
-.venv-trl/.installed: benchmarks/trl-requirements.txt
-	$(PYTHON) -m venv .venv-trl
-	.venv-trl/bin/pip install --quiet --requirement $<
+# TRL needs numpy 2 and PyTriton numpy 1, so each of the two releases of TRL has an environment of its own.
+.venv-trl-%/.installed: benchmarks/trl-%-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
-bench: install .venv-trl/.installed
-	$(BIN)/python benchmarks/versus_trl.py --trl-python .venv-trl/bin/python
+# WORKLOADS names some of those in benchmarks/workload.py.
+bench: install .venv-trl-ppo/.installed .venv-trl-grpo/.installed
+	$(BIN)/python benchmarks/versus_trl.py $(WORKLOADS)
 
-bench-gpu: install .venv-trl/.installed
-	$(BIN)/python benchmarks/gpu_versus_trl.py --trl-python .venv-trl/bin/python
+bench-gpu: install .venv-trl-ppo/.installed
+	$(BIN)/python benchmarks/gpu_versus_trl.py --trl-python .venv-trl-ppo/bin/python
 
 bench-engines: install
 	$(BIN)/python benchmarks/running_ahead.py

@@ -7,15 +7,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from measuring import silence_transformers, time_aligner, write_jsonl
+from measuring import GRPO_SETTINGS, silence_transformers, time_aligner, write_jsonl
 from workload import MODEL, Workload
 
 WORKLOAD = Workload(shortest_prompt=32, longest_prompt=128, new_tokens=256, samples_per_prompt=4)
 STEPS = 3  # the first is not timed
-
-
-def length_reward(prompts: list[str], responses: list[str], rows: list[object]) -> list[float]:
-    return [float(len(response)) for response in responses]
 
 
 def main() -> None:
@@ -25,13 +21,7 @@ def main() -> None:
     silence_transformers()
     from transformers import AutoTokenizer
 
-    settings = [
-        "reward.rm_model_file=null",
-        f"reward.reward_function={__file__}:length_reward",
-        "actor.trainer.ppo={advantage_estimator:grpo,initial_policy_kl_penalty:0}",
-        "actor.model.ppo.reference.enabled=false",
-        f"generator.command='{arguments.vllm}'",
-    ]
+    settings = [*GRPO_SETTINGS, "reward.rm_model_file=null", f"generator.command='{arguments.vllm}'"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_jsonl(folder / "prompts.jsonl", WORKLOAD.records(AutoTokenizer.from_pretrained(MODEL), STEPS))

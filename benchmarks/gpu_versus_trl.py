@@ -5,14 +5,13 @@ With no GPU, a small case runs on the CPU. That only shows that the comparison w
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from floor import best_rate, step_flops
 from measuring import Result, prepare, silence_transformers, time_aligner
 from versus_trl import time_trl
-from workload import GPU_WORKLOADS, MODEL, Workload
+from workload import GPU_WORKLOADS, MODEL, tokens_of
 
 SHAPES = {
     "gpu": {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151936},
@@ -20,14 +19,6 @@ SHAPES = {
 }
 _TRL_MICRO_BATCHES = {"gpu": [8, 16], "small": [4]}
 _TARGET = 2.0
-# In a process of its own, so that this one holds none of the GPU's memory.
-_TIME_MATMUL = """
-import sys, torch
-from torch.utils.benchmark import Timer
-size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if sys.argv[1] == "gpu" else (1024, {})
-timer = Timer("a @ a", globals={"a": torch.randn(size, size, **options)}, num_threads=torch.get_num_threads())
-print(2 * size**3 / timer.blocked_autorange(min_run_time=1).median)
-"""
 
 
 def save_policy(folder: Path, shape: dict[str, int], tokenizer: str) -> None:
@@ -40,20 +31,6 @@ def save_policy(folder: Path, shape: dict[str, int], tokenizer: str) -> None:
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     loaded.save_pretrained(folder)
-
-
-def model_flops(shape: dict[str, int], work: Workload) -> float:
-    """Those that a step cannot do without. A backward pass counts as two forward passes.
-
-    The policy generates and trains, the critic trains, and the reference and the reward model score: nine passes.
-    Five of them apply an LM head, at the response's positions.
-    """
-    width = shape["hidden_size"]
-    length = (work.shortest_prompt + work.longest_prompt) / 2 + work.new_tokens
-    weights_per_layer = (2 + 2 / 7) * width**2 + 3 * width * shape["intermediate_size"]  # a key head serves 7 queries
-    per_layer = 2 * weights_per_layer * length + 2 * width * length**2
-    lm_head = 2 * width * shape["vocab_size"] * work.new_tokens
-    return work.rollouts * (9 * shape["num_hidden_layers"] * per_layer + 5 * lm_head)
 
 
 def describe(result: Result, flops: float, peak: float) -> str:
@@ -69,19 +46,20 @@ def main() -> None:
     arguments = parser.parse_args()
     silence_transformers()
     import torch
+    from transformers import AutoConfig, AutoTokenizer
 
     name = "gpu" if torch.cuda.device_count() else "small"
     work = GPU_WORKLOADS[name]
-    peak = 1e12 * (arguments.peak_tflops or 0) or float(
-        subprocess.check_output([sys.executable, "-c", _TIME_MATMUL, name])
-    )
-    flops = model_flops(SHAPES[name], work)
+    peak = 1e12 * (arguments.peak_tflops or 0) or best_rate(work)
     print(f"{'One GPU' if work.on_gpu else 'No GPU, so a small case on the CPU'}, at most {peak / 1e12:.2f} TFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         policy = str(folder / "policy")
         save_policy(Path(policy), SHAPES[name], arguments.tokenizer)
         prepare(folder, work, policy)
+        tokenizer = AutoTokenizer.from_pretrained(policy)
+        prompts = [len(tokens_of(record, tokenizer)) for record in work.records(tokenizer)]
+        flops = step_flops(AutoConfig.from_pretrained(policy), work, prompts, [work.new_tokens] * work.rollouts)
         ours = time_aligner(folder, work, arguments.steps, model=policy)
         print(f"aligner: {describe(ours, flops, peak)}", flush=True)
         theirs = []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -15,8 +16,15 @@ from tempfile import mkdtemp
 import psutil
 from workload import LEARNING_RATE, MODEL, Workload
 
+from aligner import open_run
+
 _DEADLINE_SECONDS = 3600
 _MIN_FREE_BYTES = 2**29  # a command that leaves the machine less memory than this is killed
+GRPO_SETTINGS = [
+    f"reward.reward_function={Path(__file__).with_name('workload.py')}:length_reward",
+    "actor.trainer.ppo={advantage_estimator:grpo,initial_policy_kl_penalty:0}",
+    "actor.model.ppo.reference.enabled=false",
+]
 
 
 class OutOfMemory(Exception):
@@ -28,13 +36,17 @@ class Result:
     """Times and tokens are means per step, excluding the warm-up steps."""
 
     seconds: float
-    response_tokens: float
     gib: float  # peak memory
     phases: dict[str, float]  # seconds for each phase of a step
+    lengths: list[list[int]]  # of each step's responses, in the order of their prompts
 
     def __str__(self) -> str:
         phases = "".join(f", {name} {seconds:.2f} s" for name, seconds in self.phases.items())
         return f"{self.seconds:.2f} s and {self.response_tokens:.0f} response tokens a step, {self.gib:.2f} GiB{phases}"
+
+    @property
+    def response_tokens(self) -> float:
+        return fmean(map(sum, self.lengths))
 
     @property
     def tokens_per_second(self) -> float:
@@ -51,13 +63,13 @@ def write_jsonl(path: Path, records: Iterable[object]) -> None:
 
 
 def prepare(folder: Path, workload: Workload, model: str = MODEL, steps: int = 1) -> None:
-    """Write distinct prompts for that many steps, and a reward model with a random head."""
+    """Write distinct prompts for that many steps, and for PPO a reward model with a random head."""
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     write_jsonl(folder / "prompts.jsonl", workload.records(tokenizer, steps))
-    if not (folder / "reward").exists():
+    if not workload.reasoning and not (folder / "reward").exists():
         torch.manual_seed(0)
         reward = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, dtype=torch.float32)
         reward.save_pretrained(folder / "reward")
@@ -90,20 +102,23 @@ def peak_memory(command: Sequence[str], log: Path, environment: dict[str, str]) 
 
 
 def run_command(folder: Path, run: Path, workload: Workload, steps: int, model: str = MODEL) -> list[str]:
-    # TRL also computes on the positions after EOS. To give both the same work, only chat responses may end early.
-    min_length = 1 if workload.chat else workload.new_tokens
-    hardware = "{device_ids:[0],precision:bf16}" if workload.on_gpu else "{accelerator:cpu}"
-    settings = [
-        f"run_dir={run}",
+    device = "device_ids:[0]" if workload.on_gpu else "accelerator:cpu"
+    hardware = f"{{{device},precision:{'bf16' if workload.bf16 else 'auto'}}}"
+    lengths = f"{{min_length:{workload.fewest_new_tokens},max_length:{workload.new_tokens}}}"
+    scoring = [
         f"reward.rm_model_file={folder}/reward",
         f"critic.pretrained_checkpoint.restore_from_path={folder}/reward",
+    ]
+    settings = [
+        f"run_dir={run}",
+        *(GRPO_SETTINGS if workload.reasoning else scoring),
         f"actor.pretrained_checkpoint.restore_from_path={model}",
         f"actor.model.data.data_prefix.train={folder}/prompts.jsonl",
         f"actor.trainer.ppo={{max_epochs:1000,max_steps:{steps},val_check_interval:0,save_interval:0}}",
         "actor.trainer.ppo.train_on_unfinished=true",  # as TRL does
         f"actor.model.global_batch_size={workload.rollouts}",
         f"actor.model.ppo={{num_rollout_samples:{workload.rollouts},num_rollouts_per_prompt:{workload.samples_per_prompt}}}",
-        f"actor.model.ppo.length_params={{min_length:{min_length},max_length:{workload.new_tokens}}}",
+        f"actor.model.ppo.length_params={lengths}",
         *(f"{role}.model.optim.lr={LEARNING_RATE}" for role in ("actor", "critic")),
         *(f"{role}.trainer={hardware}" for role in ("actor", "critic", "reward")),
     ]
@@ -128,5 +143,7 @@ def time_aligner(
     names = {name for row in rows for name in row if name.startswith("time/") and "per_second" not in name}
     phases = {name.removeprefix("time/"): fmean(row.get(name, 0) for row in rows) for name in sorted(names)}
     seconds = phases.pop("step")
-    response_tokens = fmean(row["rollout/response_tokens"] for row in rows)
-    return Result(seconds, response_tokens, gib, phases)
+    dumps = [open_run(run).rollouts(row["step"]).to_pylist() for row in rows]
+    lengths = [[len(rollout["logprobs"]) for rollout in dump] for dump in dumps]
+    shutil.rmtree(run)
+    return Result(seconds, gib, phases, lengths)

@@ -1,85 +1,117 @@
-"""Runs each workload with aligner and with TRL, one after the other on every core, and prints the ratios."""
+"""Runs aligner and TRL in turns, each on every core, and prints the median ratio of their speeds, with its range."""
 
 import argparse
 import json
 import os
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
+from floor import best_rate, step_flops
 from measuring import OutOfMemory, Result, peak_memory, prepare, silence_transformers, time_aligner
-from workload import MODEL, ROLLOUTS, WORKLOADS
+from workload import GPU_WORKLOADS, MODEL, WORKLOADS, tokens_of
 
+ROOT = Path(__file__).resolve().parents[1]
 # aligner tunes malloc itself, so TRL gets the same settings.
 _MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_ARENA_MAX": "1"}
-_TRL_MICRO_BATCHES = {"standard": [4, 8, 16], "grouped": [4, 8], "chat": [2, 4]}
-_STEPS = {"standard": 3, "grouped": 3, "chat": 2}  # the first is a warm-up; a chat step takes TRL minutes
-_STEPS_AHEAD = 4
+# The fastest that --trl-micro-batches found.
+_TRL_MICRO_BATCH = {"reasoning": 4, "natural": 2, "bf16": 4, "standard": 8, "grouped": 8, "chat": 4}
+
+
+@dataclass(frozen=True)
+class Round:
+    ours: Result
+    theirs: Result
+    floor_seconds: float  # for aligner's responses
 
 
 def time_trl(
-    python: str, folder: Path, name: str, steps: int, micro_batch: int, malloc: dict[str, str], model: str = MODEL
+    python: str,
+    folder: Path,
+    name: str,
+    steps: int,
+    micro_batch: int,
+    malloc: dict[str, str],
+    model: str = MODEL,
+    seed: int = 0,
 ) -> Result:
-    command = [python, str(Path(__file__).with_name("trl_peer.py")), str(folder), name]
-    command += [f"--steps={steps}", f"--micro-batch={micro_batch}", f"--model={model}"]
+    script = "trl_grpo.py" if (WORKLOADS | GPU_WORKLOADS)[name].reasoning else "trl_ppo.py"
+    command = [python, str(Path(__file__).with_name(script)), str(folder), name]
+    command += [f"--steps={steps}", f"--micro-batch={micro_batch}", f"--model={model}", f"--seed={seed}"]
     environment = malloc | {"TRL_EXPERIMENTAL_SILENCE": "1", "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     gib = peak_memory(command, folder / "trl.log", environment)
     measured = json.loads((folder / "trl.json").read_text())
-    seconds = fmean(measured["seconds"][1:])
-    response_tokens = fmean(measured["response_tokens"][1:])
-    return Result(seconds, response_tokens, gib, phases={})
+    return Result(fmean(measured["seconds"][1:]), gib, phases={}, lengths=measured["lengths"][1:])
 
 
-def compare(folder: Path, name: str, ours: Result, arguments: argparse.Namespace) -> None:
-    steps = arguments.steps or _STEPS[name]
-    theirs = {}
-    for size in arguments.trl_micro_batches or _TRL_MICRO_BATCHES[name]:
-        with suppress(OutOfMemory):
-            theirs[size] = time_trl(arguments.trl_python, folder, name, steps, size, _MALLOC)
-        print(f"{name}, TRL at micro-batch {size}: {theirs.get(size, 'out of memory')}", flush=True)
-    ratio = ours.tokens_per_second / max(result.tokens_per_second for result in theirs.values())
-    print(f"{name}: {ratio:.2f} times the response tokens per second of TRL at its best setting")
-    if ROLLOUTS in theirs:  # the malloc settings cost memory, so compare with TRL's lower peak, with or without them
-        untuned = time_trl(arguments.trl_python, folder, name, steps=2, micro_batch=ROLLOUTS, malloc={})
-        print(f"{name}, TRL at micro-batch {ROLLOUTS} with malloc's defaults: {untuned}")
-        share = ours.gib / min(untuned.gib, theirs[ROLLOUTS].gib)
-        print(f"{name}: {share:.0%} of TRL's memory at micro-batch {ROLLOUTS}", flush=True)
+class Comparison:
+    def __init__(self, folder: Path, name: str, arguments: argparse.Namespace) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self._folder = folder
+        self._name = name
+        self._work = WORKLOADS[name]
+        self._steps = 1 + arguments.timed_steps
+        self._micro_batches = arguments.trl_micro_batches or [_TRL_MICRO_BATCH[name]]
+        self._malloc = {} if arguments.default_malloc else _MALLOC
+        self._model = AutoConfig.from_pretrained(MODEL)
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        self._prompt_lengths = [len(tokens_of(record, tokenizer)) for record in self._work.records(tokenizer)]
+        prepare(folder, self._work)
+
+    def round(self, seed: int) -> Round:
+        overrides = [f"actor.model.seed={seed}"]
+        ours = time_aligner(self._folder, self._work, self._steps, overrides)
+        flops = fmean(step_flops(self._model, self._work, self._prompt_lengths, step) for step in ours.lengths)
+        rate = best_rate(self._work)
+        print(f"{self._name}, aligner: {ours}; {flops / 1e12:.2f} TFLOP, at best {rate / 1e9:.0f} GFLOP/s", flush=True)
+        return Round(ours, self._fastest_of_trl(seed), flops / rate)
+
+    def _fastest_of_trl(self, seed: int) -> Result:
+        """Later rounds use only the micro-batch size that was fastest."""
+        python = str(ROOT / f".venv-trl-{'grpo' if self._work.reasoning else 'ppo'}/bin/python")
+        results = {}
+        for size in self._micro_batches:
+            with suppress(OutOfMemory):
+                results[size] = time_trl(python, self._folder, self._name, self._steps, size, self._malloc, seed=seed)
+            print(f"{self._name}, TRL at micro-batch {size}: {results.get(size, 'out of memory')}", flush=True)
+        fastest = max(results, key=lambda size: results[size].tokens_per_second)
+        self._micro_batches = [fastest]
+        return results[fastest]
 
 
-def generate_ahead(folder: Path, every_step: Result) -> None:
-    """Time generating for several steps at once. The first generation is the warm-up, and the second is measured."""
-    prepare(folder, WORKLOADS["standard"], steps=_STEPS_AHEAD)
-    setting = f"actor.model.ppo.buffer.generate_samples={_STEPS_AHEAD * ROLLOUTS}"
-    ahead = time_aligner(
-        folder, WORKLOADS["standard"], steps=2 * _STEPS_AHEAD, overrides=[setting], warm_up=_STEPS_AHEAD
-    )
-    saved = 1 - ahead.phases["generate"] / every_step.phases["generate"]
-    print(f"standard, generating for {_STEPS_AHEAD} steps at a time: {ahead}")
-    print(f"standard: generation time per rollout is down by {saved:.0%}", flush=True)
+def table_row(name: str, rounds: list[Round]) -> str:
+    ratios = [own.ours.tokens_per_second / own.theirs.tokens_per_second for own in rounds]
+    cells = [name]
+    for results in ([own.ours for own in rounds], [own.theirs for own in rounds]):
+        speed = median(result.tokens_per_second for result in results)
+        cells.append(f"{speed:.1f} tokens/s, {median(result.gib for result in results):.1f} GiB")
+    cells.append(f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})")
+    cells.append(f"{median(own.ours.gib / own.theirs.gib for own in rounds):.0%}")
+    cells.append(f"{median(own.floor_seconds / own.ours.seconds for own in rounds):.0%}")
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--trl-python", help="the interpreter of an environment with TRL; without it, only aligner runs"
-    )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, help="the first is a warm-up, and is not counted")
-    parser.add_argument("--trl-micro-batches", type=int, nargs="+")
-    parser.add_argument("--no-ahead", action="store_true", help="skip generating for several steps at a time")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=3, help="in each, both sides run once, with the round's own seed")
+    parser.add_argument("--timed-steps", type=int, default=1, help="in each run, after a warm-up step")
+    parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="the sizes to try in the first round")
+    parser.add_argument("--default-malloc", action="store_true", help="do not give TRL aligner's malloc settings")
     arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is named {min(unknown)}. Choose from {', '.join(WORKLOADS)}")
     silence_transformers()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for name in arguments.workloads:
-            prepare(folder, WORKLOADS[name])
-            ours = time_aligner(folder, WORKLOADS[name], arguments.steps or _STEPS[name])
-            print(f"{name}, aligner: {ours}", flush=True)
-            if arguments.trl_python:
-                compare(folder, name, ours, arguments)
-            if name == "standard" and not arguments.no_ahead:
-                generate_ahead(folder, ours)
+    rows = []
+    for name in arguments.workloads or WORKLOADS:
+        with tempfile.TemporaryDirectory() as scratch:
+            comparison = Comparison(Path(scratch), name, arguments)
+            rows.append(table_row(name, [comparison.round(seed) for seed in range(arguments.rounds)]))
+    print("| Workload | aligner | TRL | Speed-up: median (range) | Share of TRL's memory | Share of the floor |")
+    print("|---|---|---|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The workloads that `versus_trl.py` runs on both aligner and TRL."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
@@ -26,6 +26,11 @@ TEXT = (
     "That night he spoke for ten minutes instead of an hour, and asked for another year in which to measure the tides."
 )
 TASKS = ["Summarize this.", "Who is mentioned here?", "Give this a title.", "What happens next?"]
+QUESTIONS = [
+    "A ferry has 14 benches, and each bench seats 6 people. On Monday every seat was taken and 9 more people stood. On "
+    "Tuesday only two thirds of the seats were taken. How many passengers did the ferry carry on the two days?",
+    "A baker makes 120 rolls. She sells 45 in the morning and a third of the rest at noon. How many rolls are left?",
+]
 
 
 class PromptRecord(TypedDict):
@@ -37,17 +42,27 @@ class PromptRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Workload:
-    # In tokens. The prompts' lengths are spread evenly between these two.
-    shortest_prompt: int
-    longest_prompt: int
     new_tokens: int
+    # In tokens. The prompts' lengths are spread evenly between these two.
+    shortest_prompt: int = 16
+    longest_prompt: int = 64
     samples_per_prompt: int = 1
-    chat: bool = False  # prompts use the chat template, and responses may end early at EOS
+    chat: bool = False  # prompts use the chat template
+    may_end: bool = False  # responses may end early, at EOS
+    reasoning: bool = False  # GRPO on QUESTIONS, with a function as the reward, and no KL term. Otherwise PPO
     rollouts: int = ROLLOUTS
-    on_gpu: bool = False  # in bf16, with every model on the first GPU
+    bf16: bool = False
+    on_gpu: bool = False  # every model is on the first GPU
+
+    @property
+    def fewest_new_tokens(self) -> int:
+        """TRL's PPO also computes on the positions after EOS, so a fixed length gives both sides the same work."""
+        return 1 if self.may_end else self.new_tokens
 
     def records(self, tokenizer: "PreTrainedTokenizerBase", steps: int = 1) -> list[PromptRecord]:
         """Each prompt starts at a different place in TEXT, so that prompts share no prefix beyond the template."""
+        if self.reasoning:
+            return [user_message(question) for question in QUESTIONS] * steps
         prompts_per_step = self.rollouts // self.samples_per_prompt
         spread = self.longest_prompt - self.shortest_prompt
         ids = tokenizer(f"{TEXT} {TEXT}").input_ids
@@ -88,12 +103,21 @@ def tokens_of(record: PromptRecord, tokenizer: "PreTrainedTokenizerBase") -> lis
     return tokenizer(text).input_ids
 
 
+def length_reward(prompts: list[str], responses: list[str], rows: list[object]) -> list[float]:
+    """It differs within every group, so that no advantage is 0."""
+    return [len(response) / 100 for response in responses]
+
+
+_REASONING = Workload(new_tokens=192, samples_per_prompt=8, reasoning=True)
 WORKLOADS = {
-    "standard": Workload(shortest_prompt=16, longest_prompt=64, new_tokens=32),
-    "grouped": Workload(shortest_prompt=16, longest_prompt=64, new_tokens=32, samples_per_prompt=4),
-    "chat": Workload(shortest_prompt=30, longest_prompt=300, new_tokens=128, chat=True),
+    "reasoning": _REASONING,
+    "natural": replace(_REASONING, new_tokens=1024, may_end=True),
+    "bf16": replace(_REASONING, bf16=True),
+    "standard": Workload(new_tokens=32),
+    "grouped": Workload(new_tokens=32, samples_per_prompt=4),
+    "chat": Workload(new_tokens=128, shortest_prompt=30, longest_prompt=300, chat=True, may_end=True),
 }
 GPU_WORKLOADS = {
-    "gpu": Workload(shortest_prompt=32, longest_prompt=128, new_tokens=512, rollouts=64, on_gpu=True),
-    "small": Workload(shortest_prompt=16, longest_prompt=64, new_tokens=32),
+    "gpu": Workload(new_tokens=512, shortest_prompt=32, longest_prompt=128, rollouts=64, bf16=True, on_gpu=True),
+    "small": WORKLOADS["standard"],
 }
