@@ -47,7 +47,7 @@ def _measure_rate(dtype: str, device: str = "cpu") -> float:
     import torch
     from torch.utils.benchmark import Timer
 
-    from aligner.backends.hf.cpu.matmul import onednn_linear
+    from aligner.backends.cpu_products import onednn_linear
 
     rates = []
     for size in (1024, 2048) if device == "cpu" else (8192,):

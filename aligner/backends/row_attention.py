@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from aligner.backends import cpu_attention
 from aligner.to_device import to_device
 
 _LARGEST_FLASH_HEAD = 256
@@ -52,6 +53,8 @@ class RowAttention:
     def _in_one_row(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         query_length = query.shape[2]
         key_length = key.shape[2]
+        if self._causal and query.is_cpu and cpu_attention.is_faster(query_length, key_length):
+            return cpu_attention.causal_attention(query, key, value, scale)
         mask = None
         if query_length != key_length:
             mask = query.new_ones(query_length, key_length, dtype=torch.bool).tril(key_length - query_length)

@@ -290,7 +290,8 @@ class GenerationMemory:
     def row_bytes(self) -> float:
         """One row's part of the KV cache."""
         model = self._model
-        per_token = 2 * model.dimensions.key_width * model.dimensions.layers * model.dtype_bytes
+        dtype_bytes = FLOAT32_BYTES if model.device.is_cpu else model.dtype_bytes
+        per_token = 2 * model.dimensions.key_width * model.dimensions.layers * dtype_bytes
         return self._workload.max_sequence_length * max(1, per_token) / model.layout.generation_tensor
 
     @property

@@ -23,7 +23,7 @@ class Architecture:
     packing: Literal["causal", "bidirectional"] | None = None
     # On CPU, the RMSNorms and gated MLPs are replaced by kernels that keep fewer activations for the backward pass.
     lean_layers: bool = False
-    # On CPU, each layer decodes through fused projections. This needs a layer that is built exactly like Llama's.
+    # On CPU, each layer decodes through fused projections. This needs a layer that is built like Llama's or Qwen3's.
     fast_decoding: bool = False
     # The megatron back end can train it, and generation can split it over tensor-parallel ranks.
     megatron: bool = False
@@ -51,7 +51,7 @@ ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": replace(_LLAMA, qkv_bias=True),
-    "qwen3": replace(_LLAMA, qk_norm=True, fast_decoding=False),
+    "qwen3": replace(_LLAMA, qk_norm=True),
     "qwen3_moe": replace(_MIXTURE, mixture=qwen3_mixture, qk_norm=True),
     "mixtral": replace(_MIXTURE, mixture=mixtral_mixture),
     "glm4_moe": replace(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from aligner.backends.chunks import in_chunks
-from aligner.backends.hf.cpu import kernels
+from aligner.backends.hf.cpu.lm_head import logprob_and_entropy
 from aligner.backends.hf.loading import has_token_head
 from aligner.backends.hf.longrope import RowwiseRope
 from aligner.backends.hf.packed_encoders import packed_classify, token_types_of
@@ -76,13 +75,7 @@ class ForwardPass:
         lm_head = self._model.get_output_embeddings()
         if not self._cpu_kernels or lm_head.bias is not None or spec.entropy_gradient:
             return self._logprobs_in_chunks(lm_head, hidden, targets)
-        kernel = partial(
-            kernels.logprob_and_entropy,
-            lm_head=lm_head,
-            temperature=spec.temperature,
-            with_entropy=spec.training is not None,
-        )
-        return in_chunks(kernel, hidden, targets, spec.files.vocab_size)
+        return logprob_and_entropy(hidden, lm_head.weight, targets, spec.temperature, entropy=spec.training is not None)
 
     def _token_head_outputs(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
         hidden = self._hidden_states(rows, tally)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -31,7 +32,7 @@ class HFGenerationModel:
         """Use the CPU's decoding kernels until the block ends. The weights must not change inside the block."""
         # Only the architectures that can be packed are known to work with those kernels.
         if self._packed and kernels.available_on(self._compute):
-            return prepared_for_decoding(self._model)
+            return prepared_for_decoding(self._model, self._compute.dtype)
         return nullcontext()
 
     @property
@@ -52,7 +53,8 @@ class HFGenerationModel:
     def _rows_that_fit_in_cache(self, length: int) -> int:
         # A state-space model has no keys, and is counted as if they were as wide as the model.
         widths = [key_width(layer) or layer.hidden_size for layer in layer_configs(self._model.config)]
-        bytes_per_token = 2 * sum(widths) * self._compute.dtype.itemsize
+        dtype = torch.float32 if self._compute.device.type == "cpu" else self._compute.dtype
+        bytes_per_token = 2 * sum(widths) * dtype.itemsize
         rows = self.cache_bytes // (length * bytes_per_token)
         return max(1, min(MAX_DECODE_ROWS, rows))
 

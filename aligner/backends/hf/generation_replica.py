@@ -47,11 +47,14 @@ class GenerationReplica(HFGenerationModel):
         )
 
     @contextmanager
-    def loaded_with(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[GenerationModel]:
-        """Load the weights, and any buffers among them. The weights are released when the block ends."""
+    def loaded_with(
+        self, weights: Iterable[tuple[str, Tensor]], updates: Mapping[str, LowRankUpdate]
+    ) -> Iterator[GenerationModel]:
+        """Load the weights, with any buffers among them, and LoRA's unmerged updates, until the block ends."""
         try:
             self._load_weights(weights)
-            with torch.no_grad(), self.prepared():
+            # Fused layers would pass over the hooks that add the updates.
+            with torch.no_grad(), self._adapted_by(updates) if updates else self.prepared():
                 yield self
         finally:
             _release_weights(self._model)
@@ -64,7 +67,7 @@ class GenerationReplica(HFGenerationModel):
         return samples
 
     @contextmanager
-    def adapted_by(self, updates: Mapping[str, LowRankUpdate]) -> Iterator[None]:
+    def _adapted_by(self, updates: Mapping[str, LowRankUpdate]) -> Iterator[None]:
         """Add LoRA's updates to these layers' outputs until the block ends."""
         dtype = self._world.compute.dtype
         with ExitStack() as hooks:

@@ -53,7 +53,8 @@ class ModelRunner:
             self.adapters = Adapters(self.model, spec.files, training.lora, training.seed)
 
         cpu_kernels = kernels.available_on(self.compute)
-        if cpu_kernels:
+        self._float32_kernels = cpu_kernels and self.compute.dtype == torch.float32
+        if self._float32_kernels:
             lean_layers.install(self.model)
         self._forward_pass = ForwardPass(self.model, spec, packed=self.packed, cpu_kernels=cpu_kernels)
         if training and training.checkpoint_activations:
@@ -100,7 +101,7 @@ class ModelRunner:
             # On CPU the weights are still mapped from their file, which may be deleted or replaced during the run.
             for parameter in self.model.parameters():
                 parameter.data = parameter.data.clone()
-        if kernels.available_on(self.compute):
+        if self._float32_kernels:
             matmul.speed_up_layers(self.model, frozen=frozen)
 
     def _run(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:

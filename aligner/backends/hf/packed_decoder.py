@@ -1,8 +1,9 @@
 """Continuous batching with our own KV cache, for the models that can be packed."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import cast
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import chain
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from aligner.backends.decoder import RowCache
-from aligner.backends.hf.cpu import kernels
+from aligner.backends.hf.cpu.cache_attention import CacheAttention, new_cache
 from aligner.backends.hf.packing import packed_forward
 from aligner.backends.micro_batches import shared_prefix
 from aligner.backends.packed_rows import PackAttention, PackedRows
@@ -20,34 +21,48 @@ from aligner.models.architectures import mixture_of
 from aligner.to_device import to_device
 
 _CACHED_TOKENS_PER_NEW = 8  # one layer's copies of this many tokens' keys and values weigh about one's activations
+_LayerCache: TypeAlias = tuple[Tensor, Tensor]  # the keys and the values, each [slots, kv heads, length, D]
 
 
 class _RunningRows:
     """The rows that are already in the cache, during one step. Each of them has one new token."""
 
-    def __init__(self, lengths: np.ndarray, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, lengths: np.ndarray, prompts: np.ndarray, device: torch.device) -> None:
+        """`prompts` is [rows, 2]: a number that rows with the same prompt share, and that prompt's length."""
         self.count = len(lengths)
+        self._lengths = lengths
+        self._prompts = prompts
         self._slots = torch.arange(self.count, device=device)
         self._positions = to_device(lengths, device)
-        self._width = int(lengths.max(initial=0)) + 1
-        visible = torch.arange(self._width, device=device) <= self._positions[:, None]
-        self._mask = visible[:, None, None]  # [rows, 1, 1, width]
-        self._attention: Callable[..., Tensor] = scaled_dot_product_attention
-        if device.type == "cpu" and not torch.is_autocast_enabled("cpu") and dtype == torch.float32:
-            self._attention = kernels.attend_to_cache
+        self._cpu_attention: CacheAttention | None = None
 
-    def attend(self, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Store the new keys and values, and attend to the cache. These rows' tokens come first in the inputs."""
-        count = self.count
+    def attend(self, cache: _LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Store the new keys and values, and attend to the cache."""
         keys, values = cache
-        keys[self._slots, :, self._positions] = key[0, :, :count].transpose(0, 1)
-        values[self._slots, :, self._positions] = value[0, :, :count].transpose(0, 1)
+        places = (self._slots, slice(None), self._positions)
+        keys[places] = key[0].transpose(0, 1)
+        values[places] = value[0].transpose(0, 1)
+        by_row = query[0].transpose(0, 1)  # [rows, heads, D]
+        if query.is_cpu:
+            return self._on_cpu(keys, query.shape[1])(by_row, keys, values, scale)[None]
         # The query heads that share a key head take the place of the sequence dimension: [rows, kv heads, group, D].
-        grouped_query = query[0, :, :count].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        used_keys = keys[:count, :, : self._width]
-        used_values = values[:count, :, : self._width]
-        output = self._attention(grouped_query, used_keys, used_values, self._mask, scale=scale)
+        grouped_query = by_row.unflatten(1, (key.shape[1], -1))
+        used = (slice(self.count), slice(None), slice(self._mask.shape[-1]))
+        output = scaled_dot_product_attention(grouped_query, keys[used], values[used], self._mask, scale=scale)
         return output.flatten(1, 2)[None]
+
+    @cached_property
+    def _mask(self) -> Tensor:
+        """[rows, 1, 1, width]"""
+        positions = torch.arange(int(self._lengths.max()) + 1, device=self._positions.device)
+        return (positions <= self._positions[:, None])[:, None, None]
+
+    def _on_cpu(self, keys: Tensor, heads: int) -> CacheAttention:
+        if self._cpu_attention is None:
+            numbers, prompt_lengths = self._prompts.T
+            _, first_rows, groups = np.unique(numbers, return_index=True, return_inverse=True)
+            self._cpu_attention = CacheAttention(keys, heads, self._lengths + 1, first_rows[groups], prompt_lengths)
+        return self._cpu_attention
 
     def store_routing(self, stored: Tensor, chosen: Tensor) -> None:
         stored[self._slots, self._positions] = chosen
@@ -68,7 +83,7 @@ class _JoiningRows:
         self._slots, self._positions, self._in_pack = places
 
     def attend(
-        self, layer: int, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+        self, layer: int, cache: _LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
         """Store the prompts' keys and values, and attend within each prompt."""
         keys, values = cache
@@ -102,7 +117,7 @@ class _ResumingRows:
         self._attention = RowAttention((lengths - cached).tolist(), lengths.tolist(), causal=True, device=device)
 
     def attend(
-        self, layer: int, cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+        self, layer: int, cache: _LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
         brought = torch.cat([row.layers[layer] for row in self._caches], dim=2)
         whole_rows = []
@@ -130,8 +145,10 @@ class PackedDecoder:
         self._slots = slots
         self._max_length = length
         self._micro_batch_tokens = micro_batch_tokens
-        self._cache: dict[int, Tensor] = {}  # each layer's keys and values, [2, slots, kv heads, length, D]
+        self._cache: dict[int, _LayerCache] = {}
         self._lengths = np.empty(0, np.int64)  # how many tokens each running row has in the cache
+        self._prompts = np.empty((0, 2), np.int64)  # see `_RunningRows`
+        self._prompt_numbers: dict[bytes, int] = {}
         self._routing: Tensor | None = None  # the experts of the tokens in the cache, [slots, length, layers, choices]
         if records_routing and (mixture := mixture_of(model.config)):
             shape = (slots, length, len(mixture.layers), mixture.choices)
@@ -167,7 +184,8 @@ class PackedDecoder:
 
     def cache_of(self, row: int, tokens: np.ndarray) -> RowCache:
         assert len(tokens) == self._lengths[row]
-        layers = {layer: cache[:, row, :, : len(tokens)].clone() for layer, cache in self._cache.items()}
+        own = (row, slice(None), slice(len(tokens)))
+        layers = {layer: torch.stack([keys[own], values[own]]) for layer, (keys, values) in self._cache.items()}
         return RowCache(tokens, layers, None if self._routing is None else self._routing[row, : len(tokens)].clone())
 
     def routing_of(self, row: int, first: int) -> np.ndarray:
@@ -178,7 +196,7 @@ class PackedDecoder:
         self, tokens: Sequence[int], prompts: Sequence[np.ndarray], joining: _JoiningRows | _ResumingRows | None
     ) -> Tensor:
         device = self._model.device
-        running = _RunningRows(self._lengths, device, self._model.dtype)
+        running = _RunningRows(self._lengths, self._prompts, device)
         input_ids = np.array(tokens, np.int64)
         positions = self._lengths
         last_indices = np.arange(running.count)  # where each row's last token is in `input_ids`
@@ -195,19 +213,23 @@ class PackedDecoder:
             if joining:
                 joining.store_routing(self._routing, chosen[running.count :])
         self._lengths = np.array([*(self._lengths + 1), *map(len, prompts)], np.int64)
+        for prompt in prompts:
+            number = self._prompt_numbers.setdefault(prompt.tobytes(), len(self._prompt_numbers))
+            self._prompts = np.append(self._prompts, [[number, len(prompt)]], axis=0)
         lm_head = self._model.get_output_embeddings()
-        return lm_head(hidden[to_device(last_indices, device)]).float()
+        return lm_head(hidden[to_device(last_indices, device)] if joining else hidden).float()
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         new_slots = [slot for slot, row in enumerate(rows) if slot != row]
         if new_slots:
             old_slots = [rows[slot] for slot in new_slots]
             width = int(self._lengths[old_slots].max())
-            for cache in self._cache.values():
-                cache[:, new_slots, :, :width] = cache[:, old_slots, :, :width]
+            for states in chain.from_iterable(self._cache.values()):
+                states[new_slots, :, :width] = states[old_slots, :, :width]
             if self._routing is not None:
                 self._routing[new_slots, :width] = self._routing[old_slots, :width]
         self._lengths = self._lengths[list(rows)]
+        self._prompts = self._prompts[list(rows)]
 
     def _attend(
         self,
@@ -219,16 +241,23 @@ class PackedDecoder:
         value: Tensor,
         scale: float | None,
     ) -> Tensor:
+        """The running rows' tokens come first in the inputs."""
         if layer not in self._cache:
-            self._cache[layer] = value.new_zeros(2, self._slots, key.shape[1], self._max_length, key.shape[3])
+            shape = (self._slots, key.shape[1], self._max_length, key.shape[3])
+            self._cache[layer] = new_cache(*shape) if key.is_cpu else (key.new_zeros(shape), value.new_zeros(shape))
         cache = self._cache[layer]
-        outputs = []
-        if running.count:
-            outputs.append(running.attend(cache, query, key, value, scale))
-        if joining:
-            own = slice(running.count, None)
-            outputs.append(joining.attend(layer, cache, query[:, :, own], key[:, :, own], value[:, :, own], scale))
-        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+        if value.dtype != cache[1].dtype:  # on a CPU, the cache is always in float32
+            return self._attend(running, joining, layer, query.float(), key.float(), value.float(), scale).to(
+                value.dtype
+            )
+        if not joining:
+            return running.attend(cache, query, key, value, scale)
+        own = slice(running.count, None)
+        joined = joining.attend(layer, cache, query[:, :, own], key[:, :, own], value[:, :, own], scale)
+        if not running.count:
+            return joined
+        own = slice(running.count)
+        return torch.cat([running.attend(cache, query[:, :, own], key[:, :, own], value[:, :, own], scale), joined], 1)
 
 
 def _record_choice(choices: list[Tensor], layer: int, scores: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:

@@ -114,8 +114,7 @@ class ShardedBackend(HFBackend):
         else:
             weights = self.named_weights()
             updates = {}
-        replica = self._replica
-        with replica.loaded_with(chain(weights, runner.model.named_buffers())) as model, replica.adapted_by(updates):
+        with self._replica.loaded_with(chain(weights, runner.model.named_buffers()), updates) as model:
             yield model
 
     @cached_property

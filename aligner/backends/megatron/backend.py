@@ -178,8 +178,7 @@ class MegatronBackend:
         else:
             weights = self._weights.gathered()
             updates = {}
-        replica = self._generation_replica
-        with replica.loaded_with(weights) as model, replica.adapted_by(updates):
+        with self._generation_replica.loaded_with(weights, updates) as model:
             yield model
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:

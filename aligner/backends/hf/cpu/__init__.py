@@ -1,1 +1,1 @@
-"""Faster kernels for float32 on CPU. They change results only by rounding."""
+"""Faster kernels for CPUs. They change results only by rounding."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from aligner.backends.hf.cpu.lean_layers import inverse_rms
 from aligner.backends.hf.cpu.matmul import PrepackedLinear, prepacked_weights, replaced_forwards
 from aligner.backends.hf.packing import Attend
 from aligner.models.architectures import architecture_of
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def prepared_for_decoding(model: PreTrainedModel) -> Iterator[None]:
+def prepared_for_decoding(model: PreTrainedModel, dtype: torch.dtype) -> Iterator[None]:
     """Inside the block, the layers that can be fused are fused. The other linear layers get prepacked weights."""
     layers = _fusable_layers(model)
     fused_projections = {projection for layer in layers for projection in _qkv(layer) + _gate_and_up(layer)}
-    with replaced_forwards(layers, _FusedLayer), prepacked_weights(model, skip=fused_projections):
+    fuse = partial(_FusedLayer, rope=_Rope(), dtype=dtype)
+    with replaced_forwards(layers, fuse), prepacked_weights(model, dtype, skip=fused_projections):
         yield
 
 
@@ -46,57 +47,93 @@ def _gate_and_up(layer: "LlamaDecoderLayer") -> list[nn.Linear]:
     return [layer.mlp.gate_proj, layer.mlp.up_proj]
 
 
-def _fuse(projections: list[nn.Linear], norm_weight: Tensor) -> PrepackedLinear:
-    """One matrix product for projections that read the same input. It also applies the preceding norm's weight."""
+def _fuse(projections: list[nn.Linear], dtype: torch.dtype, order: Tensor | slice = slice(None)) -> PrepackedLinear:
+    """One matrix product for projections that read the same input, with its outputs in this order."""
     bias = None
     if projections[0].bias is not None:
-        bias = torch.cat([projection.bias for projection in projections])
-    weight = torch.cat([projection.weight for projection in projections]).mul_(norm_weight)
-    return PrepackedLinear(weight, bias)
+        bias = torch.cat([projection.bias for projection in projections])[order]
+    return PrepackedLinear(torch.cat([projection.weight for projection in projections])[order], bias, dtype)
+
+
+class _Norm:
+    """An RMSNorm in four operations, in float32."""
+
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        width = weight.shape[-1]
+        self._weight = weight.float() * width**0.5
+        self._smallest_length = torch.tensor((width * epsilon) ** 0.5)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        return (hidden * self._weight).div_(length.hypot_(self._smallest_length))
+
+
+class _Rope:
+    """RoPE as one complex product. That needs each pair of components side by side, where the model has two halves.
+
+    Queries and keys are reordered alike, so their products do not change. The cache then holds reordered keys.
+    """
+
+    def __init__(self) -> None:
+        self._cos: Tensor | None = None
+        self._rotations = torch.empty(0)
+
+    @staticmethod
+    def paired(heads: Tensor) -> Tensor:
+        return heads.unflatten(-1, (2, -1)).mT.flatten(-2)
+
+    def apply_in_place(self, heads: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> None:
+        cos, sin = position_embeddings
+        if cos is not self._cos:  # all the layers of a step get the same
+            self._cos = cos
+            self._rotations = torch.complex(cos.float(), sin.float())[:, :, None, : cos.shape[-1] // 2]
+        heads.view(torch.complex64).mul_(self._rotations)
 
 
 class _FusedLayer:
     """Takes the place of a decoder layer's forward method."""
 
-    def __init__(self, layer: "LlamaDecoderLayer") -> None:
-        self._attention = _FusedAttention(layer)
-        self._gate_and_up = _fuse(_gate_and_up(layer), layer.post_attention_layernorm.weight)
+    def __init__(self, layer: "LlamaDecoderLayer", rope: _Rope, dtype: torch.dtype) -> None:
+        epsilon = layer.input_layernorm.variance_epsilon
+        self._attention_norm = _Norm(layer.input_layernorm.weight, epsilon)
+        self._attention = _FusedAttention(layer, rope, dtype)
+        self._mlp_norm = _Norm(layer.post_attention_layernorm.weight, epsilon)
+        self._gate_and_up = _fuse(_gate_and_up(layer), dtype)
         self._down_proj = layer.mlp.down_proj
-        self._epsilon = layer.input_layernorm.variance_epsilon
 
     def __call__(
         self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], aligner_attend: Attend, **unused: object
     ) -> Tensor:
-        hidden = self._attention(hidden, position_embeddings, aligner_attend).add_(hidden)
-        gate, up = self._gate_and_up(hidden * inverse_rms(hidden, self._epsilon)).chunk(2, dim=-1)
-        return self._down_proj(silu(gate).mul_(up)).add_(hidden)
+        hidden = hidden + self._attention(self._attention_norm(hidden), position_embeddings, aligner_attend)
+        gate, up = self._gate_and_up(self._mlp_norm(hidden)).chunk(2, dim=-1)
+        return hidden.add_(self._down_proj(silu(gate).mul_(up)))
 
 
 class _FusedAttention:
-    """A layer's input norm and its attention, without the residual connection."""
-
-    def __init__(self, layer: "LlamaDecoderLayer") -> None:
+    def __init__(self, layer: "LlamaDecoderLayer", rope: _Rope, dtype: torch.dtype) -> None:
         attention = layer.self_attn
-        self._qkv = _fuse(_qkv(layer), layer.input_layernorm.weight)
+        self._rope = rope
         self._o_proj = attention.o_proj
-        self._epsilon = layer.input_layernorm.variance_epsilon
+        self._dtype = dtype
         self._layer_index = attention.layer_idx
         self._scale = attention.scaling
         self._head_size = attention.head_dim
-        self._query_heads = len(attention.q_proj.weight) // self._head_size
-        self._kv_heads = len(attention.k_proj.weight) // self._head_size
-        # RoPE's rotate_half(x) is x with its halves swapped, times these signs.
-        self._rope_signs = torch.ones(self._head_size)
-        self._rope_signs[: self._head_size // 2] = -1
+        self._heads = [len(projection.weight) // self._head_size for projection in _qkv(layer)]
+        query_heads, key_heads, _ = self._heads
+        self._rotated_heads = query_heads + key_heads
+        order = torch.arange(sum(self._heads) * self._head_size).view(-1, self._head_size)
+        order[: self._rotated_heads] = rope.paired(order[: self._rotated_heads])
+        self._qkv = _fuse(_qkv(layer), dtype, order.flatten())
+        self._head_norm = None
+        if hasattr(attention, "q_norm"):
+            weights = [attention.q_norm.weight] * query_heads + [attention.k_norm.weight] * key_heads
+            self._head_norm = _Norm(rope.paired(torch.stack(weights)), attention.q_norm.variance_epsilon)
 
     def __call__(self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
-        qkv = self._qkv(hidden * inverse_rms(hidden, self._epsilon))
-        heads = qkv.view(1, hidden.shape[1], -1, self._head_size)  # [1, T, query heads + 2 * kv heads, D]
-        self._apply_rope_in_place(heads[:, :, : self._query_heads + self._kv_heads], position_embeddings)
-        query, key, value = heads.transpose(1, 2).split([self._query_heads, self._kv_heads, self._kv_heads], dim=1)
-        return self._o_proj(attend(self._layer_index, query, key, value, self._scale).flatten(2))
-
-    def _apply_rope_in_place(self, heads: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> None:
-        cos, sin = position_embeddings
-        swapped = heads.roll(self._head_size // 2, dims=-1)
-        heads.mul_(cos[:, :, None]).addcmul_(swapped, (sin * self._rope_signs)[:, :, None])
+        heads = self._qkv(hidden).float().view(1, hidden.shape[1], -1, self._head_size)  # [1, T, all heads, D]
+        rotated = heads[:, :, : self._rotated_heads]
+        if self._head_norm:
+            rotated.copy_(self._head_norm(rotated))
+        self._rope.apply_in_place(rotated, position_embeddings)
+        query, key, value = heads.transpose(1, 2).split_with_sizes(self._heads, dim=1)
+        return self._o_proj(attend(self._layer_index, query, key, value, self._scale).flatten(2).to(self._dtype))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from aligner.backends.hf.cpu.matmul import product, weight_gradient
+from aligner.backends.cpu_products import product, weight_gradient
 from aligner.models.architectures import architecture_of
 
 if TYPE_CHECKING:

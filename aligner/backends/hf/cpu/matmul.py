@@ -1,9 +1,8 @@
-"""Matrix products in float32 on CPU. Each uses the library and the memory layout that are fastest for it."""
+"""Linear layers on CPU, for training and for decoding."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -11,42 +10,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from aligner.backends import cpu_products
+from aligner.backends.cpu_products import onednn_linear, product, weight_gradient
+
 LinearLayer: TypeAlias = nn.Linear | Conv1D  # GPT-2's Conv1D is a linear layer that stores its weight as [in, out]
 _MIN_WEIGHTS = 2**16  # a smaller matrix stays in the processor's cache, and gains nothing from another layout
 _BATCH_SIZE_HINT = 16  # oneDNN chooses a prepacked weight's layout for inputs with this many rows
 
 
-@cache
-def prefers_onednn() -> bool:
-    """PyTorch multiplies with MKL, which is a fifth slower than oneDNN on AMD's processors with AVX-512."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    try:
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # The last three arguments ask for no fused activation.
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for a matrix `b`, with no gradient."""
-    if prefers_onednn() and (b.is_contiguous() or b.T.is_contiguous()):
-        return onednn_linear(a, b.T)
-    return a @ b
-
-
-def weight_gradient(a: Tensor, b: Tensor) -> Tensor:
-    """From [..., M] and [..., N] to [M, N]: their outer products, summed over all tokens."""
-    return product(a.flatten(0, -2).T, b.flatten(0, -2))
-
-
 def speed_up_layers(model: PreTrainedModel, frozen: bool) -> None:
     for layer in _large_layers(model.base_model):
-        if prefers_onednn():
+        if cpu_products.prefers_onednn():
             layer.forward = partial(_onednn_forward, layer)  # type: ignore[method-assign]
         elif frozen and type(layer) is nn.Linear:  # MKL is a tenth faster on a matrix that is stored [in, out]
             layer.weight.data = layer.weight.data.T.contiguous().T
@@ -55,19 +29,22 @@ def speed_up_layers(model: PreTrainedModel, frozen: bool) -> None:
 class PrepackedLinear:
     """A linear layer for decoding. With few rows, most time goes into rearranging the weight, so this does it once."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _BATCH_SIZE_HINT)
-        self._bias = bias
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype).contiguous(), _BATCH_SIZE_HINT)
+        self._bias = None if bias is None else bias.to(dtype)
+        self._dtype = dtype
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype != self._dtype:
+            inputs = inputs.to(self._dtype)
         return onednn_linear(inputs, self._weight, self._bias)
 
 
 @contextmanager
-def prepacked_weights(model: nn.Module, skip: Container[nn.Module]) -> Iterator[None]:
+def prepacked_weights(model: nn.Module, dtype: torch.dtype, skip: Container[nn.Module]) -> Iterator[None]:
     """Inside the block, the model's large linear layers use prepacked copies of their weights."""
     layers = [layer for layer in _large_layers(model) if layer not in skip]
-    with replaced_forwards(layers, lambda layer: PrepackedLinear(_weight(layer), layer.bias)):
+    with replaced_forwards(layers, lambda layer: PrepackedLinear(_weight(layer), layer.bias, dtype)):
         yield
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from aligner.backends.hf.cpu import decode_layers, kernels, lean_layers, matmul
+from aligner.backends import cpu_attention, cpu_products
+from aligner.backends.hf.cpu import cache_attention, decode_layers, kernels, lean_layers, lm_head, matmul
 from aligner.models.architectures import ARCHITECTURES
 from tests.backends.test_scoring import PACKABLE, SAMPLES
 from tests.support import backends, plain, tiny
@@ -53,8 +54,12 @@ def record_calls(monkeypatch, owner, name):
 )
 def test_the_cpu_kernels_agree_with_plain_transformers(tmp_path, monkeypatch, kind, settings, onednn):
     monkeypatch.setattr(matmul, "_MIN_WEIGHTS", 1)
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn)
-    monkeypatch.setattr(kernels, "_LOGITS_IN_CACHE", 40)
+    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(cpu_products, "_MIN_ELEMENTS_TO_SHUFFLE", 1)
+    monkeypatch.setattr(cpu_attention, "_MIN_SCORES", 12)
+    monkeypatch.setattr(cache_attention, "_BLOCK", 2)
+    monkeypatch.setattr(lm_head, "_VOCABULARY_BLOCK", 5)
+    monkeypatch.setattr(lm_head, "_KEPT_LOGITS", 100)
     monkeypatch.setattr("aligner.backends.chunks.LOGITS_AT_ONCE", 100)
     folder = save_model_with_random_norms(tmp_path / "model", kind)
     settings = [*settings, "model.optim={name:sgd,lr:1}"]

@@ -1,0 +1,58 @@
+"""Attention to the KV cache on CPU, for rows that each have one new token.
+
+Matrix products with so few rows run at a fifth of the memory's speed. Both products are weighted sums of short vectors,
+which `embedding_bag` computes at that speed. It also takes any addresses, so rows with the same prompt read one copy.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCK = 64  # positions whose scores are one vector
+
+
+def new_cache(slots: int, kv_heads: int, length: int, head_size: int) -> tuple[Tensor, Tensor]:
+    """Keys and values, each [slots, kv heads, length or more, D]. In memory, the keys have the positions last."""
+    blocks = math.ceil(length / _BLOCK) | 1  # with an even number, the vectors of a sum would compete in the cache
+    keys = torch.zeros(slots, kv_heads, head_size, blocks * _BLOCK).mT
+    return keys, torch.zeros(keys.shape)
+
+
+class CacheAttention:
+    """For one decode step. Every layer has the same shapes, and so the same addresses."""
+
+    def __init__(self, keys: Tensor, heads: int, lengths: np.ndarray, sources: np.ndarray, shared: np.ndarray) -> None:
+        """Row i attends to `lengths[i]` positions. It reads the first `shared[i]` of them from the slot `sources[i]`."""
+        _, kv_heads, capacity, head_size = keys.shape
+        self._blocks = math.ceil(lengths.max() / _BLOCK)
+        positions = np.arange(self._blocks * _BLOCK)
+        self._mask = torch.from_numpy(np.where(positions < lengths[:, None, None], np.float32(0), -np.float32("inf")))
+        # Past its end, a row reads its last position again, which costs no traffic, and gives it no weight.
+        positions = np.minimum(positions, lengths[:, None] - 1)
+        slots = np.where(positions < shared[:, None], sources[:, None], np.arange(len(lengths))[:, None])
+        own_heads = np.arange(heads)[:, None] // (heads // kv_heads)
+        planes = slots[:, None] * kv_heads + own_heads  # [rows, heads, width], into [slots * kv heads]
+        self._values = _Sums(planes * capacity + positions[:, None])
+        block_ends = slice(_BLOCK - 1, None, _BLOCK)  # a block is shared if its last position is
+        components = planes[:, :, block_ends, None] * head_size + np.arange(head_size)  # [rows, heads, blocks, D]
+        self._keys = _Sums(components * (capacity // _BLOCK) + positions[:, None, block_ends, None] // _BLOCK)
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """From the query [rows, heads, D] to the same shape."""
+        rows, heads, head_size = query.shape
+        scores = self._keys(keys.mT.view(-1, _BLOCK), query.repeat(1, 1, self._blocks)).view(rows, heads, -1)
+        scores = torch.add(self._mask, scores, alpha=head_size**-0.5 if scale is None else scale)
+        return self._values(values.view(-1, head_size), scores.softmax(-1)).view(query.shape)
+
+
+class _Sums:
+    """Weighted sums of a table's rows. The last axis of `indices` lists the rows of one sum."""
+
+    def __init__(self, indices: np.ndarray) -> None:
+        self._indices = torch.from_numpy(indices.ravel())
+        self._offsets = torch.arange(0, indices.size, indices.shape[-1])
+
+    def __call__(self, table: Tensor, weights: Tensor) -> Tensor:
+        return torch.embedding_bag(table, self._indices, self._offsets, per_sample_weights=weights.view(-1))[0]

@@ -1,0 +1,88 @@
+"""The LM head and its log-softmax on CPU, a block of the vocabulary at a time, so that logits stay in the cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aligner.backends.cpu_products import product, weight_gradient
+
+_VOCABULARY_BLOCK = 1920
+_KEPT_LOGITS = 2**26  # the backward pass recomputes any others
+
+
+def logprob_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+    """From hidden states [N, H] to [N, 2], through an LM head with no bias. The entropy has no gradient."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    with torch.autocast("cpu", enabled=False):
+        return _LogprobAndEntropy.apply(
+            hidden.to(dtype), weight, targets, temperature, entropy, torch.is_grad_enabled()
+        )
+
+
+class _LogprobAndEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool, keep: bool
+    ) -> Tensor:
+        target_scores = hidden.new_empty(len(hidden), dtype=torch.float32)
+        ctx.kept_logits = []
+        statistics = []
+        for block, rows, columns in _blocks(len(weight), targets):
+            logits = product(hidden, weight[block].to(hidden.dtype).T)
+            if keep and block.stop * len(hidden) <= _KEPT_LOGITS:
+                ctx.kept_logits.append(logits)
+            scores = logits.float() if temperature == 1 else logits.float() / temperature
+            target_scores[rows] = scores[rows, columns]
+            statistics.append(_softmax_statistics(scores, entropy))
+        largest, sums, weighted_sums = (torch.stack(by_block) for by_block in zip(*statistics, strict=True))
+        overall_largest = largest.amax(0)
+        offsets = largest - overall_largest  # [blocks, N]
+        log_total = (offsets.exp() * sums).sum(0).log()
+        logprobs = target_scores - overall_largest - log_total
+        entropies = torch.zeros_like(logprobs)
+        if entropy:
+            offsets -= log_total  # from a block's shifted scores to log-probs
+            entropies = -(offsets.exp() * (weighted_sums + offsets * sums)).sum(0)
+        ctx.save_for_backward(hidden, weight, targets, logprobs, overall_largest + log_total)
+        ctx.temperature = temperature
+        return torch.stack([logprobs, entropies], dim=1)
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, logprobs, log_normalizers = ctx.saved_tensors
+        row_scales = -grad_output[:, :1] / ctx.temperature  # applied to [N, H] tensors, which are smaller than logits
+        scaled_hidden = (hidden * row_scales).to(hidden.dtype)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for block, rows, columns in _blocks(len(weight), targets):
+            block_weight = weight[block].to(hidden.dtype)
+            logits = ctx.kept_logits.pop(0) if ctx.kept_logits else product(hidden, block_weight.T)
+            scores = logits.float() if ctx.temperature == 1 else logits.float().div_(ctx.temperature)
+            # The probabilities, less 1 at each target, are the gradient of the negative log-prob.
+            grad_scores = scores.sub_(log_normalizers[:, None]).exp_()
+            grad_scores[rows, columns] = logprobs[rows].expm1()
+            grad_scores = grad_scores.to(hidden.dtype)
+            grad_hidden += product(grad_scores, block_weight)
+            if grad_weight is not None:
+                grad_weight[block] = weight_gradient(grad_scores, scaled_hidden)
+        return grad_hidden.mul_(row_scales), grad_weight, None, None, None, None
+
+
+def _blocks(vocabulary: int, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each block, the rows whose targets are in it, and those targets' places in the block."""
+    for start in range(0, vocabulary, _VOCABULARY_BLOCK):
+        block = slice(start, min(vocabulary, start + _VOCABULARY_BLOCK))
+        rows = ((targets >= block.start) & (targets < block.stop)).nonzero()[:, 0]
+        yield block, rows, targets[rows] - start
+
+
+def _softmax_statistics(scores: Tensor, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's largest score. With x as the scores less that, also the sums of exp(x) and, if asked, of x exp(x)."""
+    largest = scores.amax(-1)
+    shifted = scores - largest[:, None]
+    exponentials = shifted.exp()
+    sums = exponentials.sum(-1)
+    return largest, sums, exponentials.mul_(shifted).sum(-1) if entropy else torch.zeros_like(sums)
