@@ -15,7 +15,12 @@ from workload import GPU_WORKLOADS, MODEL, WORKLOADS, tokens_of
 
 ROOT = Path(__file__).resolve().parents[1]
 # aligner tunes malloc itself, so TRL gets the same settings.
-_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_ARENA_MAX": "1"}
+_MALLOC = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**62),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 # The fastest that --trl-micro-batches found.
 _TRL_MICRO_BATCH = {"reasoning": 4, "natural": 2, "bf16": 4, "standard": 8, "grouped": 8, "chat": 4}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from aligner.actor.policy_rows import policy_row, response_logprobs
 from aligner.actor.update_metrics import PolicyUpdate, describe_updates
+from aligner.actor.zero_advantages import expects_zero_advantages, only_advantages_train, train_step_without_zeros
 from aligner.algorithm.policy_losses import PolicyLoss
 from aligner.algorithm.policy_objective import PolicyObjective, PolicyTargets
 from aligner.algorithm.schedule import RunPlan, global_batches, lr_factor, warn_if_no_decay
@@ -55,6 +56,8 @@ class PolicyTrainer:
         self._model = config.model
         self._ppo = config.trainer.ppo
         self._replayed = backend.mixture if config.model.ppo.replay_routing else None
+        self._skips_zeros = only_advantages_train(config)
+        self._precomputes = not expects_zero_advantages(config)  # or only the rewards tell which rows will train
         self._first_forward: Future[dict[int, np.ndarray]] | None = None
         warn_if_no_decay(self._model.optim, self._total_optimizer_steps(plan))
         if isinstance(loss, TrainerFunction):  # now, while its file is as the run has recorded it
@@ -64,7 +67,7 @@ class PolicyTrainer:
         """Start the update's first forward pass in the background. It needs no advantages, so it overlaps scoring."""
         first_batch = rollouts[: self._model.global_batch_size]
         rows = [policy_row(rollout, self._replayed) for rollout in first_batch if self._is_trainable(rollout)]
-        if rows and step > self._ppo.critic_warmup_steps:
+        if rows and self._precomputes and step > self._ppo.critic_warmup_steps:
             self._first_forward = in_background(self._backend.precompute_first_forward, rows)
 
     def wait_for_first_forward(self) -> None:
@@ -145,6 +148,8 @@ class PolicyTrainer:
         rows = [policy_row(rollout, self._replayed) for rollout in rollouts]
         objective = PolicyObjective(targets, self._model.ppo, self._loss, self._max_length, step)
         try:
+            if self._skips_zeros:
+                return train_step_without_zeros(self._backend, rows, objective, factor)
             return self._backend.train_step(rows, objective, factor)
         except NonFinite as error:
             subject = "the actor"

@@ -156,17 +156,19 @@ class TrainingMemory:
 
     @property
     def gradient_buffer(self) -> float:
-        """Megatron's float32 gradients, which it never frees."""
-        return FLOAT32_BYTES * self._held_trainable if self._model.on_megatron else 0
+        """The float32 gradients that are never freed: Megatron's, and those of a single CPU rank."""
+        model = self._model
+        is_kept = model.on_megatron or (model.device.is_cpu and model.layout.ranks == 1)
+        return FLOAT32_BYTES * self._held_trainable if is_kept else 0
 
     @property
     def gradients(self) -> float:
-        """What the hf back end frees after each step: float32 gradients and, on one rank, autocast's bf16 weights."""
+        """What the hf back end frees after each step: other gradients and, on one rank, autocast's bf16 weights."""
         model = self._model
         if model.on_megatron:
             return 0
         autocast_copies = _BF16_BYTES * self._local_trainable if model.bf16 and model.layout.ranks == 1 else 0
-        return FLOAT32_BYTES * self._local_trainable + autocast_copies
+        return FLOAT32_BYTES * self._local_trainable - self.gradient_buffer + autocast_copies
 
     @property
     def optimizer_state(self) -> float:

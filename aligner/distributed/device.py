@@ -11,9 +11,10 @@ import torch
 from aligner.config.sections import HardwareConfig, TrainingHardwareConfig
 from aligner.errors import UserError
 
-MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 CPU_CACHE_BYTES = 2**31
 # The parameters of glibc's mallopt, from malloc.h.
+_M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
@@ -150,3 +151,4 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MXFAST, 0)  # a small block in a "fast bin" would keep its large free neighbours from merging

@@ -15,6 +15,9 @@ from aligner.launch.roles import Role
 from aligner.signals import die_with_parent
 
 _HANDOVER_VARIABLE = "ALIGNER_HANDOVER"
+# Each aligned allocation leaves slivers in malloc's cache of small blocks, which keep freed tensors from merging. A role
+# that trains on a CPU is a tenth smaller without that cache, which can be turned off only when a process starts.
+_MALLOC_SETTINGS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def spawn_role(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=os.environ | (variables or {}) | {_HANDOVER_VARIABLE: json.dumps(asdict(handover))},
+            env=_MALLOC_SETTINGS | os.environ | (variables or {}) | {_HANDOVER_VARIABLE: json.dumps(asdict(handover))},
             pass_fds=[resolved, *handover.descriptors()],
             preexec_fn=die_with_parent,
             start_new_session=True,  # so that Ctrl-C reaches only the parent

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from aligner.backends.hf.activation_checkpointing import checkpoint_layers
-from aligner.backends.hf.cpu import kernels, lean_layers, matmul
+from aligner.backends.hf.cpu import gradient_buffers, kernels, lean_layers, matmul
 from aligner.backends.hf.forward_pass import ForwardPass, is_pooled
 from aligner.backends.hf.loading import load_model
 from aligner.backends.hf.lora import Adapters
@@ -101,6 +101,8 @@ class ModelRunner:
             # On CPU the weights are still mapped from their file, which may be deleted or replaced during the run.
             for parameter in self.model.parameters():
                 parameter.data = parameter.data.clone()
+        if kernels.available_on(self.compute):
+            gradient_buffers.install(self.model)
         if self._float32_kernels:
             matmul.speed_up_layers(self.model, frozen=frozen)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aligner.backends.cpu_products import product, weight_gradient
+from aligner.backends.hf.cpu.gradient_buffers import kept_gradient
 
 _VOCABULARY_BLOCK = 1920
 _KEPT_LOGITS = 2**26  # the backward pass recomputes any others
@@ -56,7 +57,8 @@ class _LogprobAndEntropy(torch.autograd.Function):
         row_scales = -grad_output[:, :1] / ctx.temperature  # applied to [N, H] tensors, which are smaller than logits
         scaled_hidden = (hidden * row_scales).to(hidden.dtype)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        kept = kept_gradient(weight)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and kept is None else kept
         for block, rows, columns in _blocks(len(weight), targets):
             block_weight = weight[block].to(hidden.dtype)
             logits = ctx.kept_logits.pop(0) if ctx.kept_logits else product(hidden, block_weight.T)
@@ -67,8 +69,8 @@ class _LogprobAndEntropy(torch.autograd.Function):
             grad_scores = grad_scores.to(hidden.dtype)
             grad_hidden += product(grad_scores, block_weight)
             if grad_weight is not None:
-                grad_weight[block] = weight_gradient(grad_scores, scaled_hidden)
-        return grad_hidden.mul_(row_scales), grad_weight, None, None, None, None
+                grad_weight[block].add_(weight_gradient(grad_scores, scaled_hidden))
+        return grad_hidden.mul_(row_scales), grad_weight if kept is None else None, None, None, None, None
 
 
 def _blocks(vocabulary: int, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
