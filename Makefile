@@ -78,6 +78,7 @@ bench-gpu: install .venv-trl-ppo/.installed
 
 bench-engines: install
 	$(BIN)/python benchmarks/running_ahead.py
+	$(BIN)/python benchmarks/decoding.py '$(VLLM)'
 	$(BIN)/python benchmarks/engine_speed.py '$(VLLM)'
 	$(BIN)/python benchmarks/episodes.py
 	$(BIN)/python benchmarks/episodes.py '$(VLLM)'

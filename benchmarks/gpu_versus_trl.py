@@ -10,7 +10,7 @@ from pathlib import Path
 
 from floor import best_rate, step_flops
 from measuring import Result, prepare, silence_transformers, time_aligner
-from versus_trl import time_trl
+from versus_trl import TrlSettings, time_trl
 from workload import GPU_WORKLOADS, MODEL, tokens_of
 
 SHAPES = {
@@ -64,7 +64,7 @@ def main() -> None:
         print(f"aligner: {describe(ours, flops, peak)}", flush=True)
         theirs = []
         for size in _TRL_MICRO_BATCHES[name]:
-            theirs.append(time_trl(arguments.trl_python, folder, name, arguments.steps, size, {}, policy))
+            theirs.append(time_trl(folder, name, TrlSettings(arguments.trl_python, size, arguments.steps), policy))
             print(f"TRL at micro-batch {size}: {describe(theirs[-1], flops, peak)}", flush=True)
     ratio = ours.tokens_per_second / max(result.tokens_per_second for result in theirs)
     print(f"{ratio:.2f} times the response tokens per second of TRL. The target on a GPU is {_TARGET:g}.")

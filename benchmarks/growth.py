@@ -1,4 +1,4 @@
-"""Measures the launch time, and how time and memory grow with ten times the rollouts, response length or prompts."""
+"""Measures the launch time, and how time and memory grow with ten times the rollouts, length or prompts."""
 
 import argparse
 import subprocess
@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from measuring import peak_memory, prepare, run_command, silence_transformers, time_aligner, write_jsonl
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workload import MODEL, ROLLOUTS, TEXT, WORKLOADS
 
 SMALL_MODEL = "distilbert/distilgpt2"
@@ -16,11 +17,8 @@ TESTS_MODELS = Path(__file__).resolve().parents[1] / "tests/fixtures/format_1"
 _LAUNCHES = 3
 
 
-def tiny_model(folder: Path) -> str:
-    """Save a tiny random model with a real tokenizer, and return its path."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 4}
+def random_model(folder: Path, **sizes: int) -> str:
+    """Save a small random model with a real tokenizer, and return its path."""
     config = AutoConfig.from_pretrained(MODEL, num_attention_heads=4, num_key_value_heads=2, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "tiny")
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / "tiny")
@@ -44,7 +42,7 @@ def measure_launch(folder: Path) -> None:
 
 
 def measure_many_prompts(folder: Path) -> None:
-    model = tiny_model(folder)
+    model = random_model(folder, hidden_size=16, intermediate_size=32, num_hidden_layers=2, head_dim=4)
     words = TEXT.split()
     prompt_file = folder / "prompts.jsonl"
     prepare(folder, WORKLOADS["standard"], model)
@@ -77,8 +75,23 @@ def measure_larger_steps(folder: Path) -> None:
     print(f"ten times the rollouts: {result}", flush=True)
 
 
+def measure_long_sequences(folder: Path) -> None:
+    """GRPO on two samples of one prompt, with a small random model that has a large vocabulary."""
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 64}
+    model = random_model(folder, **sizes, vocab_size=150_000)
+    for tokens in (819, 4096, 8192):
+        work = replace(WORKLOADS["reasoning"], new_tokens=tokens - 64, samples_per_prompt=2, rollouts=2)
+        write_jsonl(folder / "prompts.jsonl", WORKLOADS["standard"].records(AutoTokenizer.from_pretrained(model))[-1:])
+        print(f"{tokens} tokens a sequence: {time_aligner(folder, work, steps=2, model=model)}", flush=True)
+
+
 def main() -> None:
-    measurements = {"launch": measure_launch, "prompts": measure_many_prompts, "sizes": measure_larger_steps}
+    measurements = {
+        "launch": measure_launch,
+        "prompts": measure_many_prompts,
+        "sizes": measure_larger_steps,
+        "long": measure_long_sequences,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=measurements, default=list(measurements))
     arguments = parser.parse_args()

@@ -143,7 +143,7 @@ def time_aligner(
     names = {name for row in rows for name in row if name.startswith("time/") and "per_second" not in name}
     phases = {name.removeprefix("time/"): fmean(row.get(name, 0) for row in rows) for name in sorted(names)}
     seconds = phases.pop("step")
-    dumps = [open_run(run).rollouts(row["step"]).to_pylist() for row in rows]
+    dumps = [open_run(run).rollouts(row["step"]).sort_by("row").to_pylist() for row in rows]
     lengths = [[len(rollout["logprobs"]) for rollout in dump] for dump in dumps]
     shutil.rmtree(run)
     return Result(seconds, gib, phases, lengths)

@@ -32,23 +32,25 @@ class Round:
     floor_seconds: float  # for aligner's responses
 
 
-def time_trl(
-    python: str,
-    folder: Path,
-    name: str,
-    steps: int,
-    micro_batch: int,
-    malloc: dict[str, str],
-    model: str = MODEL,
-    seed: int = 0,
-) -> Result:
+@dataclass(frozen=True)
+class TrlSettings:
+    python: str  # of an environment with TRL
+    micro_batch: int
+    steps: int
+    warm_up: int = 1  # steps that are not timed
+    seed: int = 0
+    tunes_malloc: bool = False
+
+
+def time_trl(folder: Path, name: str, settings: TrlSettings, model: str = MODEL) -> Result:
     script = "trl_grpo.py" if (WORKLOADS | GPU_WORKLOADS)[name].reasoning else "trl_ppo.py"
-    command = [python, str(Path(__file__).with_name(script)), str(folder), name]
-    command += [f"--steps={steps}", f"--micro-batch={micro_batch}", f"--model={model}", f"--seed={seed}"]
-    environment = malloc | {"TRL_EXPERIMENTAL_SILENCE": "1", "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
-    gib = peak_memory(command, folder / "trl.log", environment)
+    command = [settings.python, str(Path(__file__).with_name(script)), str(folder), name, f"--model={model}"]
+    command += [f"--steps={settings.steps}", f"--micro-batch={settings.micro_batch}", f"--seed={settings.seed}"]
+    environment = {"TRL_EXPERIMENTAL_SILENCE": "1", "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    gib = peak_memory(command, folder / "trl.log", environment | (_MALLOC if settings.tunes_malloc else {}))
     measured = json.loads((folder / "trl.json").read_text())
-    return Result(fmean(measured["seconds"][1:]), gib, phases={}, lengths=measured["lengths"][1:])
+    timed = slice(settings.warm_up, None)
+    return Result(fmean(measured["seconds"][timed]), gib, phases={}, lengths=measured["lengths"][timed])
 
 
 class Comparison:
@@ -58,17 +60,20 @@ class Comparison:
         self._folder = folder
         self._name = name
         self._work = WORKLOADS[name]
-        self._steps = 1 + arguments.timed_steps
+        # Adam's state appears at the end of step 1, so step 2 still pays for new memory. A long step hardly notices.
+        self._warm_up = 1 if self._work.may_end else 2
+        self._steps = self._warm_up + arguments.timed_steps
         self._micro_batches = arguments.trl_micro_batches or [_TRL_MICRO_BATCH[name]]
-        self._malloc = {} if arguments.default_malloc else _MALLOC
+        self._tunes_malloc = not arguments.default_malloc
         self._model = AutoConfig.from_pretrained(MODEL)
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self._prompt_lengths = [len(tokens_of(record, tokenizer)) for record in self._work.records(tokenizer)]
         prepare(folder, self._work)
 
     def round(self, seed: int) -> Round:
-        overrides = [f"actor.model.seed={seed}"]
-        ours = time_aligner(self._folder, self._work, self._steps, overrides)
+        # In bf16, aligner would by default run one more forward pass than TRL does, to correct for the sampler.
+        overrides = [f"actor.model.seed={seed}", "actor.model.ppo.recompute_logprobs=false"]
+        ours = time_aligner(self._folder, self._work, self._steps, overrides, self._warm_up)
         flops = fmean(step_flops(self._model, self._work, self._prompt_lengths, step) for step in ours.lengths)
         rate = best_rate(self._work)
         print(f"{self._name}, aligner: {ours}; {flops / 1e12:.2f} TFLOP, at best {rate / 1e9:.0f} GFLOP/s", flush=True)
@@ -79,8 +84,9 @@ class Comparison:
         python = str(ROOT / f".venv-trl-{'grpo' if self._work.reasoning else 'ppo'}/bin/python")
         results = {}
         for size in self._micro_batches:
+            settings = TrlSettings(python, size, self._steps, self._warm_up, seed, self._tunes_malloc)
             with suppress(OutOfMemory):
-                results[size] = time_trl(python, self._folder, self._name, self._steps, size, self._malloc, seed=seed)
+                results[size] = time_trl(self._folder, self._name, settings)
             print(f"{self._name}, TRL at micro-batch {size}: {results.get(size, 'out of memory')}", flush=True)
         fastest = max(results, key=lambda size: results[size].tokens_per_second)
         self._micro_batches = [fastest]
@@ -103,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3, help="in each, both sides run once, with the round's own seed")
-    parser.add_argument("--timed-steps", type=int, default=1, help="in each run, after a warm-up step")
+    parser.add_argument("--timed-steps", type=int, default=1, help="in each run, after the warm-up")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="the sizes to try in the first round")
     parser.add_argument("--default-malloc", action="store_true", help="do not give TRL aligner's malloc settings")
     arguments = parser.parse_args()

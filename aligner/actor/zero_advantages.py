@@ -27,7 +27,7 @@ def expects_zero_advantages(config: ActorConfig) -> bool:
 def train_step_without_zeros(
     backend: CollectiveBackend, rows: Sequence[Row], objective: PolicyObjective, lr_factor: float
 ) -> StepResult:
-    """The result of `backend.train_step`. The skipped rows count in the loss's means, and run forward for the metrics."""
+    """As `backend.train_step`. Skipped rows count in the loss's means, and run forward for the metrics."""
     # If every advantage is 0, one row still trains, since Adam's momentum and weight decay move the weights.
     trained = [i for i, response in enumerate(objective.responses) if response.advantages.any()] or [0]
     skipped = sorted(set(range(len(rows))) - set(trained))

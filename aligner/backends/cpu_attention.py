@@ -23,7 +23,7 @@ def is_faster(query_length: int, key_length: int) -> bool:
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """From the query [1, heads, T, D] of the last positions, and the key and value [1, kv heads, S, D], to the first."""
+    """The query and the result are [1, heads, T, D], for the last T of the keys and values [1, kv heads, S, D]."""
     return _CausalAttention.apply(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale)
 
 

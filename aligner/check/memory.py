@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from aligner.backends.chunks import LOGITS_AT_ONCE
-from aligner.backends.hf.generation_model import MAX_DECODE_ROWS
+from aligner.backends.hf.generation_model import MAX_DECODE_ROWS, cache_row_bytes
 from aligner.check.model_size import ModelDimensions, ParameterCounts
 from aligner.check.workload import Workload
 from aligner.config.actor import ActorConfig
@@ -270,9 +270,9 @@ class GenerationMemory:
         copies = 0
         if model.layout.ranks > 1 or model.on_megatron:
             copies += 1  # a replica with a layout of its own
-        elif model.bf16 and not self._config.model.peft.lora:
+        elif model.bf16 and not self._config.model.peft.lora and not model.device.is_cpu:
             copies += 1  # the training model generates, and autocast keeps its weights in bf16 too
-        if model.device.is_cpu and not model.bf16:
+        if model.device.is_cpu:
             copies += 1  # the weights again, rearranged for the CPU's decoding kernels
         in_layers = (model.parameters.total - model.embedding_and_head) / model.layout.generation_tensor
         return copies * model.dtype_bytes * (in_layers + model.embedding_and_head)
@@ -292,9 +292,9 @@ class GenerationMemory:
     def row_bytes(self) -> float:
         """One row's part of the KV cache."""
         model = self._model
-        dtype_bytes = FLOAT32_BYTES if model.device.is_cpu else model.dtype_bytes
-        per_token = 2 * model.dimensions.key_width * model.dimensions.layers * dtype_bytes
-        return self._workload.max_sequence_length * max(1, per_token) / model.layout.generation_tensor
+        key_width = max(1, model.dimensions.key_width * model.dimensions.layers)
+        whole = cache_row_bytes(key_width, self._workload.max_sequence_length, model.device.kind, model.dtype_bytes)
+        return whole / model.layout.generation_tensor
 
     @property
     def rows_per_replica(self) -> int:

@@ -15,8 +15,8 @@ from aligner.launch.roles import Role
 from aligner.signals import die_with_parent
 
 _HANDOVER_VARIABLE = "ALIGNER_HANDOVER"
-# Each aligned allocation leaves slivers in malloc's cache of small blocks, which keep freed tensors from merging. A role
-# that trains on a CPU is a tenth smaller without that cache, which can be turned off only when a process starts.
+# Each aligned allocation leaves slivers in malloc's cache of small blocks, which keep freed tensors from merging. A
+# role that trains on a CPU is a tenth smaller without that cache, which can be turned off only when a process starts.
 _MALLOC_SETTINGS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 

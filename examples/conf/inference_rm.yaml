@@ -50,7 +50,7 @@ model:
   sequence_parallel: false  # with tensor parallelism, also split the activations along the sequence
   encoder_seq_length: null  # maximum tokens in a sequence; null is the model's context length
   forward_micro_batch_size: null  # maximum sequences in a micro-batch; null fills it up to max_tokens_per_pass
-  max_tokens_per_pass: null  # maximum tokens in a micro-batch; null is 2048 on CPU and 8192 on a GPU
+  max_tokens_per_pass: null  # maximum tokens in a micro-batch; null is 1024 on CPU and 8192 on a GPU
   seed: 1234
   # Whether the model reads a prompt and its response as a pair of texts, as OpenAssistant's DeBERTa does. null does so
   # for an encoder with one unnamed label, no chat template and no problem_type in its config.

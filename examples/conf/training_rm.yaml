@@ -48,7 +48,7 @@ model:
   global_batch_size: 64  # pairs, or labelled texts, per step
   micro_batch_size: null  # maximum pairs or labelled texts in a micro-batch; null fills it up to max_tokens_per_pass
   forward_micro_batch_size: ${.micro_batch_size}  # maximum texts in a validation micro-batch
-  max_tokens_per_pass: null  # maximum tokens in a micro-batch; null is 2048 on CPU and 8192 on a GPU
+  max_tokens_per_pass: null  # maximum tokens in a micro-batch; null is 1024 on CPU and 8192 on a GPU
   activations_checkpoint_granularity: null  # full or selective; both recompute each layer in the backward pass
   freeze_moe_router: false  # keep the routers of a mixture of experts as they are
   moe_aux_loss_coeff: 0  # the weight of the loss that balances a mixture's experts within each sequence

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from aligner.backends.decoder import Decoder
 from aligner.backends.hf.cpu import kernels
+from aligner.backends.hf.cpu.cache_attention import cache_length
 from aligner.backends.hf.cpu.decode_layers import prepared_for_decoding
 from aligner.backends.hf.fallback_decoders import PaddedDecoder, UncachedDecoder, padded_decoding_works
 from aligner.backends.hf.packed_decoder import PackedDecoder
@@ -17,6 +17,11 @@ from aligner.distributed.device import ComputeDevice
 from aligner.models.architectures import key_width, layer_configs
 
 MAX_DECODE_ROWS = 256
+
+
+def cache_row_bytes(key_width: int, length: int, device_type: str, dtype_bytes: int) -> int:
+    """One row's keys and values, where `key_width` is summed over the layers. A CPU keeps them in float32."""
+    return 2 * key_width * (4 * cache_length(length) if device_type == "cpu" else dtype_bytes * length)
 
 
 class HFGenerationModel:
@@ -53,9 +58,8 @@ class HFGenerationModel:
     def _rows_that_fit_in_cache(self, length: int) -> int:
         # A state-space model has no keys, and is counted as if they were as wide as the model.
         widths = [key_width(layer) or layer.hidden_size for layer in layer_configs(self._model.config)]
-        dtype = torch.float32 if self._compute.device.type == "cpu" else self._compute.dtype
-        bytes_per_token = 2 * sum(widths) * dtype.itemsize
-        rows = self.cache_bytes // (length * bytes_per_token)
+        row_bytes = cache_row_bytes(sum(widths), length, self._compute.device.type, self._compute.dtype.itemsize)
+        rows = self.cache_bytes // row_bytes
         return max(1, min(MAX_DECODE_ROWS, rows))
 
     @cached_property

@@ -38,7 +38,6 @@ class Sampler:
         params = self._params
         if self._policy_temperature != 1:
             logits = logits / self._policy_temperature
-        log_normalizer = logits.logsumexp(-1)
         # Many LM heads have spare rows that belong to no token. No other model could read those ids.
         scores = logits[:, : self._vocabulary_size].clone()
         if params.temperature != self._policy_temperature:
@@ -46,8 +45,9 @@ class Sampler:
         self._penalize_repetition(scores, seen)
         self._forbid_early_end(scores, may_end)
         tokens = scores.argmax(-1) if params.use_greedy else _draw(self._top_k_top_p(scores), uniforms)
-        logprobs = logits.gather(1, tokens[:, None])[:, 0] - log_normalizer
-        return torch.stack([tokens.double(), logprobs.where(log_normalizer.isfinite(), torch.nan).double()])
+        # If a row has a NaN, an infinity or no finite logit, all its log-probs are NaN.
+        logprobs = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        return torch.stack([tokens.double(), logprobs.double()])
 
     def _penalize_repetition(self, scores: Tensor, seen: Sequence[Sequence[int]]) -> None:
         penalty = self._params.repetition_penalty

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from aligner.backends import chunks
+from aligner.backends.hf.cpu import kernels
 from aligner.distributed.device import ComputeDevice
 from tests.support import backends, tiny
 
@@ -35,6 +36,7 @@ def test_a_precomputed_forward_pass_changes_no_bit_and_is_not_repeated(models, p
 
 def test_in_bf16_the_references_timing_changes_no_bit(models, monkeypatch):
     """The LM head runs once for each chunk. The reference ends before the policy's pass, or between two chunks."""
+    monkeypatch.setattr(kernels, "available_on", lambda compute: False)  # as on a GPU
     monkeypatch.setattr(chunks, "LOGITS_AT_ONCE", 2 * len(tiny.PIECES))
     bf16 = ComputeDevice(torch.device("cpu"), torch.bfloat16)
     reference = backends.policy(models.policy, compute=bf16, frozen=True)

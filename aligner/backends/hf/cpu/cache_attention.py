@@ -13,10 +13,15 @@ from torch import Tensor
 _BLOCK = 64  # positions whose scores are one vector
 
 
+def cache_length(tokens: int) -> int:
+    """Whole blocks. With a multiple of four, the vectors of a sum would compete for a few sets of the L1 cache."""
+    blocks = math.ceil(tokens / _BLOCK)
+    return _BLOCK * (blocks if blocks % 4 else blocks + 1)
+
+
 def new_cache(slots: int, kv_heads: int, length: int, head_size: int) -> tuple[Tensor, Tensor]:
     """Keys and values, each [slots, kv heads, length or more, D]. In memory, the keys have the positions last."""
-    blocks = math.ceil(length / _BLOCK) | 1  # with an even number, the vectors of a sum would compete in the cache
-    keys = torch.zeros(slots, kv_heads, head_size, blocks * _BLOCK).mT
+    keys = torch.zeros(slots, kv_heads, head_size, cache_length(length)).mT
     return keys, torch.zeros(keys.shape)
 
 
@@ -24,7 +29,7 @@ class CacheAttention:
     """For one decode step. Every layer has the same shapes, and so the same addresses."""
 
     def __init__(self, keys: Tensor, heads: int, lengths: np.ndarray, sources: np.ndarray, shared: np.ndarray) -> None:
-        """Row i attends to `lengths[i]` positions. It reads the first `shared[i]` of them from the slot `sources[i]`."""
+        """Row i attends to `lengths[i]` positions. It reads the first `shared[i]` of them from slot `sources[i]`."""
         _, kv_heads, capacity, head_size = keys.shape
         self._blocks = math.ceil(lengths.max() / _BLOCK)
         positions = np.arange(self._blocks * _BLOCK)

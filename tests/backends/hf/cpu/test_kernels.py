@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from aligner.backends import cpu_attention, cpu_products
 from aligner.backends.hf.cpu import cache_attention, decode_layers, kernels, lean_layers, lm_head, matmul
+from aligner.distributed.device import ComputeDevice
 from aligner.models.architectures import ARCHITECTURES
 from tests.backends.test_scoring import PACKABLE, SAMPLES
 from tests.support import backends, plain, tiny
@@ -131,3 +133,50 @@ def test_a_norm_with_a_tiny_weight_has_the_plain_gradients(small):
     fast = torch.autograd.grad(lean_layers._norm_forward(norm, hidden), (hidden, norm.weight), gradient)
     usual = torch.autograd.grad(norm(hidden), (hidden, norm.weight), gradient)
     torch.testing.assert_close(fast, usual)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
+@torch.no_grad()
+def test_rows_that_read_one_copy_of_their_prompt_give_the_plain_logprobs(tmp_path, monkeypatch, kind, dtype, tolerance):
+    """Rows end raggedly, so the copy's owner leaves, its slot is reused, and rows of its prompt join later."""
+    monkeypatch.setattr(cache_attention, "_BLOCK", 4)
+    folder = save_model_with_random_norms(tmp_path, kind)
+    prompts = [[1, 3, 4, 5, 6, 7, 8, 9, 10]] * 7 + [[1, 3, 4, 5, 6, 7, 8, 9]] * 6 + [[1, 5]] * 2
+    backend = backends.policy(folder, compute=ComputeDevice(torch.device("cpu"), dtype))
+    rules = backends.rules(folder, "sampling_params.end_strings=[d,e]", max_length=20)
+    completions = backends.generate(backend, rules, prompts, max_rows=5)
+    assert len({len(completion.tokens) for completion in completions}) > 3
+    reference = plain.causal(folder)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = plain.logprobs(reference, [*prompt, *completion.tokens], len(prompt))[0]
+        np.testing.assert_allclose(completion.logprobs, expected, atol=tolerance)
+
+
+def test_a_row_reads_its_prompt_from_the_first_row_that_has_it():
+    keys, values = cache_attention.new_cache(slots=2, kv_heads=1, length=100, head_size=8)
+    for states in (keys, values):
+        states.copy_(torch.randn(states.shape[1:], generator=torch.Generator().manual_seed(0)))
+        states[1, :, :64] = torch.nan
+    attention = cache_attention.CacheAttention(keys, 2, np.array([90, 90]), np.array([0, 0]), np.array([70, 70]))
+    first, second = attention(torch.ones(2, 2, 8), keys, values, None)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_gradients_keep_their_addresses_and_nothing_of_the_last_step(tmp_path, monkeypatch, tied):
+    folder = tiny.save_model(tmp_path, tie_word_embeddings=tied)
+    settings = "model.optim={name:sgd,lr:1}", "model.micro_batch_size=1"
+    fast = backends.policy(folder, *settings)
+    addresses = []
+    with register_optimizer_step_post_hook(
+        lambda *_: addresses.append([weight.grad.data_ptr() for weight in fast._runner.model.parameters()])
+    ):
+        for rows in (ROWS, ROWS[:1]):
+            fast.train_step(rows, LOSS, 1.0)
+    assert addresses[0] == addresses[1]
+    monkeypatch.setattr(kernels, "available_on", lambda compute: False)
+    usual = backends.policy(folder, *settings)
+    for rows in (ROWS, ROWS[:1]):
+        usual.train_step(rows, LOSS, 1.0)
+    torch.testing.assert_close(dict(fast.named_weights()), dict(usual.named_weights()), atol=1e-5, rtol=0)
