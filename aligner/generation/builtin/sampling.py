@@ -6,12 +6,15 @@ from copy import copy
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from aligner.config.actor import SamplingConfig
 from aligner.errors import NonFinite
 from aligner.to_device import to_device
 
 _FIXED_POINT_ONE = 2.0**52  # so every sum of probabilities is exact in float64
+_BELOW_ONE = 1 - 2.0**-52
+_BLOCK = 256
 
 
 class Sampler:
@@ -87,12 +90,28 @@ def read_samples(samples: Tensor) -> tuple[list[int], list[float]]:
 
 
 def _draw(probabilities: Tensor, uniforms: Sequence[float]) -> Tensor:
-    """Inverse transform sampling. torch.multinomial cannot take a separate source of randomness for each row."""
-    # The sum is in float64, or the long tail's tiny probabilities would vanish in it.
-    cumulative = _cumsum(probabilities, torch.float64)
-    thresholds = to_device(uniforms, cumulative.device, torch.float64)[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
-    return tokens.clamp(max=probabilities.shape[1] - 1)  # only NaNs lead past the end, and `read_samples` reports them
+    """Inverse transform sampling. torch.multinomial cannot take a separate source of randomness for each row.
+
+    It finds a block of the vocabulary first, and then the token in it, because running sums are slow. Those are in
+    float64, or the long tail's tiny probabilities would vanish in them.
+    """
+    rows, vocabulary = probabilities.shape
+    if vocabulary % _BLOCK:
+        probabilities = pad(probabilities, (0, -vocabulary % _BLOCK))
+    blocks = probabilities.view(rows, -1, _BLOCK)
+    block, share = _search(blocks.sum(-1), to_device(uniforms, blocks.device, torch.float64)[:, None])
+    place, _ = _search(blocks.take_along_dim(block[:, :, None], dim=1)[:, 0], share)
+    return (block * _BLOCK + place)[:, 0].clamp(max=vocabulary - 1)  # `read_samples` reports the NaNs that lead there
+
+
+def _search(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which each row's running sum passes that share of its total, and how far into the entry that is."""
+    weights = weights.double()
+    cumulative = pad(_cumsum(weights / weights.sum(-1, keepdim=True), torch.float64), (1, 0))
+    thresholds = shares.clamp(max=_BELOW_ONE) * cumulative[:, -1:]
+    ends = torch.searchsorted(cumulative, thresholds, right=True).clamp(1, weights.shape[1])
+    start, end = cumulative.gather(1, ends - 1), cumulative.gather(1, ends)
+    return ends - 1, (thresholds - start) / (end - start)
 
 
 def _cumsum(probabilities: Tensor, dtype: torch.dtype) -> Tensor:

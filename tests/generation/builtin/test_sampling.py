@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from aligner.errors import NonFinite
-from aligner.generation.builtin.sampling import fixed_point_cumsum, read_samples
+from aligner.generation.builtin.sampling import _draw, fixed_point_cumsum, read_samples
 from tests.support import backends
 
 
@@ -37,3 +37,18 @@ def test_the_running_sum_of_gpus_equals_that_of_cpus_and_keeps_the_long_tail():
     probabilities = (4 * torch.randn(4, 150_000, generator=torch.Generator().manual_seed(0))).softmax(-1)
     expected = probabilities.cumsum(-1, dtype=torch.float64)
     torch.testing.assert_close(fixed_point_cumsum(probabilities), expected, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 256, 1000, 50_257])
+def test_drawing_by_blocks_gives_the_tokens_of_one_running_sum_and_none_that_has_no_probability(vocabulary):
+    random = np.random.default_rng(0)
+    probabilities = torch.tensor(4 * random.standard_normal((200, vocabulary)), dtype=torch.float32).softmax(-1)
+    probabilities[:, : vocabulary // 3] = probabilities[:, -vocabulary // 3 :] = 0
+    uniforms = [0, 1 - 2**-53, *random.random(198)]
+    tokens = _draw(probabilities, uniforms).numpy()
+    cumulative = probabilities.double().cumsum(-1).numpy()
+    expected = [
+        np.searchsorted(row, uniform * row[-1], "right") for row, uniform in zip(cumulative, uniforms, strict=True)
+    ]
+    np.testing.assert_array_equal(tokens[2:], expected[2:])
+    assert (probabilities[np.arange(200), tokens] > 0).all()

@@ -31,31 +31,38 @@ class CacheAttention:
     def __init__(self, keys: Tensor, heads: int, lengths: np.ndarray, sources: np.ndarray, shared: np.ndarray) -> None:
         """Row i attends to `lengths[i]` positions. It reads the first `shared[i]` of them from slot `sources[i]`."""
         _, kv_heads, capacity, head_size = keys.shape
-        self._blocks = math.ceil(lengths.max() / _BLOCK)
+        self._width = int(lengths.max())
+        self._blocks = math.ceil(self._width / _BLOCK)
         positions = np.arange(self._blocks * _BLOCK)
-        self._mask = torch.from_numpy(np.where(positions < lengths[:, None, None], np.float32(0), -np.float32("inf")))
+        visible = positions[: self._width] < lengths[:, None, None]
+        self._mask = torch.from_numpy(np.where(visible, np.float32(0), -np.float32("inf")))
         # Past its end, a row reads its last position again, which costs no traffic, and gives it no weight.
-        positions = np.minimum(positions, lengths[:, None] - 1)
-        slots = np.where(positions < shared[:, None], sources[:, None], np.arange(len(lengths))[:, None])
-        own_heads = np.arange(heads)[:, None] // (heads // kv_heads)
-        planes = slots[:, None] * kv_heads + own_heads  # [rows, heads, width], into [slots * kv heads]
-        self._values = _Sums(planes * capacity + positions[:, None])
-        block_ends = slice(_BLOCK - 1, None, _BLOCK)  # a block is shared if its last position is
-        components = planes[:, :, block_ends, None] * head_size + np.arange(head_size)  # [rows, heads, blocks, D]
-        self._keys = _Sums(components * (capacity // _BLOCK) + positions[:, None, block_ends, None] // _BLOCK)
+        positions = np.minimum(positions, lengths[:, None] - 1)[:, None]
+        slots = np.where(
+            positions < shared[:, None, None], sources[:, None, None], np.arange(len(lengths))[:, None, None]
+        )
+        planes = slots * kv_heads + np.arange(kv_heads)[:, None]  # [rows, kv heads, positions], into [slots * kv heads]
+        group = heads // kv_heads
+        self._values = _Sums((planes * capacity + positions)[:, :, None, : self._width], group)
+        block_ends = np.s_[:, :, None, _BLOCK - 1 :: _BLOCK, None]  # a block is shared if its last position is
+        components = planes[block_ends] * head_size + np.arange(head_size)  # [rows, kv heads, 1, blocks, D]
+        self._keys = _Sums(components * (capacity // _BLOCK) + positions[block_ends] // _BLOCK, group)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """From the query [rows, heads, D] to the same shape."""
         rows, heads, head_size = query.shape
-        scores = self._keys(keys.mT.view(-1, _BLOCK), query.repeat(1, 1, self._blocks)).view(rows, heads, -1)
+        scores = self._keys(keys.mT.view(-1, _BLOCK), torch.cat([query] * self._blocks, -1))
+        scores = scores.view(rows, heads, -1).narrow(2, 0, self._width)
         scores = torch.add(self._mask, scores, alpha=head_size**-0.5 if scale is None else scale)
-        return self._values(values.view(-1, head_size), scores.softmax(-1)).view(query.shape)
+        return self._values(values.view(-1, head_size), scores.softmax(-1)).view(rows, heads, head_size)
 
 
 class _Sums:
     """Weighted sums of a table's rows. The last axis of `indices` lists the rows of one sum."""
 
-    def __init__(self, indices: np.ndarray) -> None:
+    def __init__(self, indices: np.ndarray, group: int) -> None:
+        """The third axis is repeated for each of the `group` query heads that share a key head."""
+        indices = indices.repeat(group, axis=2)
         self._indices = torch.from_numpy(indices.ravel())
         self._offsets = torch.arange(0, indices.size, indices.shape[-1])
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 
 from aligner.backends.hf.cpu.matmul import PrepackedLinear, prepacked_weights, replaced_forwards
 from aligner.backends.hf.packing import Attend
 from aligner.models.architectures import architecture_of
 
 if TYPE_CHECKING:
-    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaModel
 
 
 @contextmanager
@@ -24,8 +25,25 @@ def prepared_for_decoding(model: PreTrainedModel, dtype: torch.dtype) -> Iterato
     layers = _fusable_layers(model)
     fused_projections = {projection for layer in layers for projection in _qkv(layer) + _gate_and_up(layer)}
     fuse = partial(_FusedLayer, rope=_Rope(), dtype=dtype)
-    with replaced_forwards(layers, fuse), prepacked_weights(model, dtype, skip=fused_projections):
+    with (
+        replaced_forwards(layers, fuse),
+        replaced_forwards([model.base_model] if layers else [], lambda base: partial(_through_layers, base)),
+        prepacked_weights(model, dtype, skip=fused_projections),
+    ):
         yield
+
+
+def _through_layers(
+    base: "LlamaModel", input_ids: Tensor, position_ids: Tensor, aligner_attend: Attend, **unused: object
+) -> BaseModelOutput:
+    """The model's forward method, without its work on masks, caches and hooks."""
+    hidden = base.embed_tokens(input_ids)
+    embeddings = base.rotary_emb(hidden, position_ids)
+    for layer in base.layers:
+        hidden = layer.forward(
+            hidden, attention_mask=None, position_embeddings=embeddings, aligner_attend=aligner_attend
+        )
+    return BaseModelOutput(last_hidden_state=base.norm(hidden))
 
 
 def _fusable_layers(model: PreTrainedModel) -> list["LlamaDecoderLayer"]:
@@ -47,12 +65,14 @@ def _gate_and_up(layer: "LlamaDecoderLayer") -> list[nn.Linear]:
     return [layer.mlp.gate_proj, layer.mlp.up_proj]
 
 
-def _fuse(projections: list[nn.Linear], dtype: torch.dtype, order: Tensor | slice = slice(None)) -> PrepackedLinear:
+def _fuse(projections: list[nn.Linear], dtype: torch.dtype, order: Tensor | None = None) -> PrepackedLinear:
     """One matrix product for projections that read the same input, with its outputs in this order."""
-    bias = None
-    if projections[0].bias is not None:
-        bias = torch.cat([projection.bias for projection in projections])[order]
-    return PrepackedLinear(torch.cat([projection.weight for projection in projections])[order], bias, dtype)
+
+    def joined(parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts) if order is None else torch.cat(parts).index_select(0, order)
+
+    bias = None if projections[0].bias is None else joined([projection.bias for projection in projections])
+    return PrepackedLinear(joined([projection.weight for projection in projections]), bias, dtype)
 
 
 class _Norm:
@@ -106,7 +126,7 @@ class _FusedLayer:
     ) -> Tensor:
         hidden = hidden + self._attention(self._attention_norm(hidden), position_embeddings, aligner_attend)
         gate, up = self._gate_and_up(self._mlp_norm(hidden)).chunk(2, dim=-1)
-        return hidden.add_(self._down_proj(silu(gate).mul_(up)))
+        return hidden.add_(self._down_proj(silu(gate, inplace=True) * up))
 
 
 class _FusedAttention:

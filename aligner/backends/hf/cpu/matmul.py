@@ -49,7 +49,7 @@ def prepacked_weights(model: nn.Module, dtype: torch.dtype, skip: Container[nn.M
 
 
 @contextmanager
-def replaced_forwards(layers: Iterable[Any], make_forward: Callable[[Any], Callable[..., Tensor]]) -> Iterator[None]:
+def replaced_forwards(layers: Iterable[Any], make_forward: Callable[[Any], Callable[..., object]]) -> Iterator[None]:
     """Inside the block, each layer's forward method is `make_forward(layer)`."""
     originals = {layer: layer.forward for layer in layers}
     try:
