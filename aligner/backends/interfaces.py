@@ -8,19 +8,24 @@ context-parallel ranks that work on the same rows. `CollectiveBackend` takes a w
 only its replica's rows, of which there is at least one, and returns their outputs.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from torch import Tensor
 
-from aligner.backends.decoder import GenerationModel
-from aligner.distributed.world import World
 from aligner.errors import NonFinite
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from aligner.backends.decoder import GenerationModel
+    from aligner.distributed.world import World
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +54,13 @@ class Row:
     def num_outputs(self) -> int:
         return len(self.tokens) - self.first
 
-    def same_as(self, other: "Row") -> bool:
+    def same_as(self, other: Row) -> bool:
         same_targets = np.array_equal(np.asarray(self.targets), np.asarray(other.targets))
         same_tokens = self.first == other.first and np.array_equal(self.tokens, other.tokens)
         same_experts = np.array_equal(np.asarray(self.routed_experts), np.asarray(other.routed_experts))
         return same_tokens and same_targets and same_experts and self.batch_share == other.batch_share
 
-    def as_filler(self) -> "Row":
+    def as_filler(self) -> Row:
         """For a rank that has nothing to compute, and must take part in the collectives."""
         return replace(self, batch_share=0.0)
 
@@ -71,7 +76,7 @@ class Loss(Protocol):
         `rows` are the micro-batch's indices among this loss's rows. `outputs` [N, C] holds their outputs in that order.
         """
 
-    def for_rows(self, rows: Sequence[int]) -> "Loss":
+    def for_rows(self, rows: Sequence[int]) -> Loss:
         """A loss that holds only these rows' data, numbered from 0, and gives shares of the same global batch."""
 
 

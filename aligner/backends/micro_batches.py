@@ -3,7 +3,9 @@
 A micro-batch is given as a list of row indices.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -39,23 +41,30 @@ def packed_micro_batches(
     shares_prefixes: bool = True,
     routings: Routings = (),
 ) -> list[list[int]]:
-    """Micro-batches for a model that packs rows. Rows are sorted by their tokens, so neighbours can share a prefix."""
-    micro_batches: list[list[int]] = []
-    current: list[int] = []
-    used_tokens = 0
+    """Micro-batches for a model that packs rows. Rows are sorted by their tokens, so neighbours can share a prefix.
+
+    The largest decides the peak memory, so they are made as even as their number allows. Of two, the first is filled
+    instead, since its forward pass may have been computed already.
+    """
     # Big-endian bytes sort in the same order as the token ids.
-    for i in sorted(range(len(rows)), key=lambda i: rows[i].astype(">u4").tobytes()):
-        new_tokens = len(rows[i])
-        if current and shares_prefixes:
-            new_tokens -= prefix_between(rows, routings, current[-1], i)
-        if current and used_tokens + new_tokens <= max_tokens and len(current) != max_rows:
-            current.append(i)
-            used_tokens += new_tokens
-        else:
-            current = [i]
-            micro_batches.append(current)
-            used_tokens = len(rows[i])
-    return micro_batches
+    order = sorted(range(len(rows)), key=lambda i: rows[i].astype(">u4").tobytes())
+    prefixes = {b: prefix_between(rows, routings, a, b) if shares_prefixes else 0 for a, b in pairwise(order)}
+
+    def filled_up_to(limit: int) -> list[list[int]]:
+        micro_batches: list[list[int]] = []
+        used_tokens = 0
+        for i in order:
+            used_tokens += len(rows[i]) - prefixes.get(i, 0)
+            if not micro_batches or used_tokens > limit or len(micro_batches[-1]) == max_rows:
+                micro_batches.append([])
+                used_tokens = len(rows[i])
+            micro_batches[-1].append(i)
+        return micro_batches
+
+    full = filled_up_to(max_tokens)
+    if len(full) <= 2:
+        return full
+    return filled_up_to(bisect_left(range(max_tokens), True, key=lambda limit: len(filled_up_to(limit)) <= len(full)))
 
 
 def padded_micro_batches(

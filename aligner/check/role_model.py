@@ -29,7 +29,7 @@ def open_role_models(role: str, config: RoleConfig, problems: list[str], prefix:
     models: dict[str, ModelFiles] = {}
     if isinstance(config, RewardConfig) and config.rm_model_file is None:
         with collect_problems(problems, prefix):
-            _check_no_head_settings(config)
+            config.check_head_settings()
         return models
 
     with collect_problems(problems, prefix):
@@ -66,11 +66,6 @@ def _open(config: RoleConfig, purpose: Purpose, max_length: int | None) -> Model
         files = open_model(config.rm_model_file, "rm_model_file", purpose, max_length)
         return replace(files, pair_input=config.model.pair_input)
     return open_model(config.pretrained_checkpoint.restore_from_path, MODEL_KEY, purpose, max_length)
-
-
-def _check_no_head_settings(config: RewardConfig) -> None:
-    if config.model.reward_standardization.enable or config.model.regression.attribute_weights:
-        raise UserError("model.reward_standardization and model.regression apply to rm_model_file, which is not set.")
 
 
 def _check_head(config: RewardConfig | CriticConfig, files: ModelFiles) -> None:

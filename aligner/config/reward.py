@@ -109,6 +109,13 @@ class RewardConfig:
                 "Set reward_functions.NAME.weight."
             )
 
+    def check_head_settings(self) -> None:
+        has_settings = self.model.reward_standardization.enable or self.model.regression.attribute_weights
+        if has_settings and self.rm_model_file is None:
+            raise UserError(
+                "model.reward_standardization and model.regression apply to rm_model_file, which is not set."
+            )
+
     @property
     def has_function(self) -> bool:
         return bool(self.functions)

@@ -94,6 +94,10 @@ def _generator_for(actor: ActorConfig, generator: GeneratorConfig) -> GeneratorC
     return with_key(generator, "return_routing", True) if actor.model.ppo.replay_routing else generator
 
 
+def runs_a_model(config: ProgramConfig) -> bool:
+    return not (isinstance(config, RewardConfig) and config.rm_model_file is None)
+
+
 def works_alone(name: str, roles: Mapping[str, RoleConfig]) -> bool:
     """Whether the other roles are mostly idle while this one works, so that it may use every core."""
     actor = roles["actor"]

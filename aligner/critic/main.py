@@ -26,8 +26,9 @@ from aligner.distributed.ranks import Ranks
 from aligner.models.model_files import ModelFiles
 from aligner.serving.access import TOKEN_VARIABLE, access_token
 from aligner.serving.description import describe_server
+from aligner.serving.model_loading import load_reward_model
 from aligner.serving.scoring import CriticHooks, ScoringService
-from aligner.serving.served_model import Scorers, ServedModel, load_reward_model
+from aligner.serving.served_model import Scorers, ServedModel
 from aligner.serving.triton.pytriton_fixes import libpython_dir
 from aligner.serving.triton.requirements import check_triton_can_serve
 from aligner.serving.triton.server import TritonServer

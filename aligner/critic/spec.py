@@ -5,7 +5,7 @@ from dataclasses import replace
 from aligner.backends.spec import ModelSpec, TrainingSpec
 from aligner.config.critic import CriticConfig
 from aligner.models.model_files import ModelFiles
-from aligner.serving.served_model import scoring_spec
+from aligner.serving.model_loading import scoring_spec
 
 
 def critic_spec(config: CriticConfig, files: ModelFiles) -> ModelSpec:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from aligner.config.dotted_keys import get_key, with_key
 from aligner.config.required import quick_problems
 from aligner.config.run import ProgramConfig, log_dir
+from aligner.context import RoleContext
 from aligner.errors import Paused, raise_problems
 from aligner.launch.addresses import LAUNCH_VARIABLE, Address, address_file, last_port, node_address, publish_address
 from aligner.launch.events import WarningForwarder, report_step
@@ -41,8 +42,6 @@ def run_rank_0(role: Role, config: ProgramConfig) -> None:
             config = stack.enter_context(_claim_address(role.server, config, token, node))
         ranks = stack.enter_context(start_ranks(role, config))
         main = role.load_main()
-        from aligner.context import RoleContext  # it imports torch
-
         if role is not DRIVER:
             wait_until_run_is_checked()
         context = RoleContext(

@@ -15,7 +15,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from aligner.config.layout import layout_of
-from aligner.config.run import ProgramConfig, log_dir
+from aligner.config.run import ProgramConfig, log_dir, runs_a_model
 from aligner.errors import ProcessDied, UserError
 from aligner.launch.addresses import HOST_VARIABLE, interface_of, node_address, publish_address, wait_for_address
 from aligner.launch.exits import end_process
@@ -39,10 +39,10 @@ _RENDEZVOUS_SECONDS = 900
 
 
 @contextmanager
-def start_ranks(role: Role, config: ProgramConfig) -> Iterator["Ranks"]:
-    """For rank 0. The other ranks follow its commands until the block ends."""
-    if not role.has_ranks:
-        yield _one_cpu_rank()
+def start_ranks(role: Role, config: ProgramConfig) -> Iterator["Ranks | None"]:
+    """For rank 0. The other ranks follow its commands until the block ends. One process with no model gets None."""
+    if not role.has_ranks or (layout_of(config).ranks == 1 and not runs_a_model(config)):
+        yield None
         return
     size = layout_of(config).ranks
     placement = placement_from_launcher()
@@ -67,17 +67,6 @@ def follow_rank_0(config: ProgramConfig, placement: RankPlacement) -> None:
     end_start_up()
     with _watching_ranks(ranks, config):
         ranks.follow()
-
-
-def _one_cpu_rank() -> "Ranks":
-    """It leaves the GPUs untouched."""
-    import torch
-
-    from aligner.distributed.device import ComputeDevice
-    from aligner.distributed.ranks import Ranks
-    from aligner.distributed.world import World
-
-    return Ranks(World(ComputeDevice(torch.device("cpu"), torch.float32)))
 
 
 def _watching_ranks(ranks: "Ranks", config: ProgramConfig) -> AbstractContextManager[None]:

@@ -1,11 +1,16 @@
 """Classifiers that read a prompt and its response as a pair of texts, such as OpenAssistant's DeBERTa."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aligner.models.model_files import ModelFiles
 from aligner.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from aligner.models.model_files import ModelFiles
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,6 +45,7 @@ def run_ranks(config_file: Path) -> NoReturn:
             follow_rank_0(config, placement)
         else:
             with start_ranks(RANKS_ROLE, config) as ranks, results_file(log_dir(config)).open("w") as file:
+                assert ranks is not None
                 cases = layout_cases(config.trainer.accelerator, ranks.world.size)
                 for result in check_layouts(cases, ranks, log_dir(config)):
                     print(json.dumps(asdict(result)), file=file, flush=True)

@@ -1,15 +1,20 @@
 """Builds what a server says about itself: its model, its limits, and the digests that identify its scores."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 from aligner.config.server_sections import ServerConfig
 from aligner.digests import digest
-from aligner.models.model_files import ModelFiles
 from aligner.serving.protocol import ModelDescription, ServedFunction, ServerDescription
 from aligner.serving.served_model import Scorers, describe_model
 from aligner.workers.function_sum import FunctionSum
 from aligner.workers.identity_parts import MODEL_WEIGHT_PART
 from aligner.workers.reward_function import RewardFunction
+
+if TYPE_CHECKING:
+    from aligner.models.model_files import ModelFiles
 
 _SAMPLE_TEXT = "A b."  # its ids show how a tokenizer splits text, and which special tokens it adds
 

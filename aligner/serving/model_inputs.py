@@ -1,17 +1,22 @@
 """Turns a scoring request into what a model or a reward function reads, whichever form it came in."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aligner.models.ending import SampleEnding
-from aligner.models.model_files import ModelFiles
 from aligner.models.tokenizer import TemplateError
 from aligner.serving.conversation_input import Conversation, conversations_in
 from aligner.serving.function_context import with_context
 from aligner.serving.protocol import ScoringOptions, Tensors
 from aligner.serving.request_checks import BadRequest, check_ids, column, json_values, texts, token_rows, too_long_error
 from aligner.workers.function_input import FunctionInput
+
+if TYPE_CHECKING:
+    from aligner.models.model_files import ModelFiles
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # a text that is too long even at this rate is refused before it is tokenized
 

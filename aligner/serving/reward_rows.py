@@ -1,15 +1,20 @@
 """Turns a scoring request into the rows that give a reward model's score, as transformers would give it."""
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aligner.backends.interfaces import Row
-from aligner.models.model_files import ModelFiles
 from aligner.models.pairs import encode_pair, encode_short_pair, reads_pairs
 from aligner.serving.model_inputs import check_text, model_input, prompts_and_responses, refuses_overlong
 from aligner.serving.protocol import ScoringOptions, Tensors
 from aligner.serving.request_checks import BadRequest, check_ids, too_long_error
+
+if TYPE_CHECKING:
+    from aligner.models.model_files import ModelFiles
 
 
 def reward_rows(request: Tensors, files: ModelFiles, options: ScoringOptions) -> tuple[list[Row], list[int]]:

@@ -1,27 +1,21 @@
-"""The reward and value models that a server loads and scores with."""
+"""The reward and value models that a server scores with."""
 
-import logging
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from aligner.algorithm.readout import HeadReadout
-from aligner.backends.factory import create_backend
 from aligner.backends.interfaces import Row, ScoringBackend
-from aligner.backends.spec import ModelSpec
-from aligner.config.critic import CriticConfig
-from aligner.config.layout import layout_of
-from aligner.config.reward import RewardConfig
-from aligner.config.server_sections import ServerConfig
 from aligner.digests import digest
-from aligner.distributed.ranks import Ranks
-from aligner.models.model_files import ModelFiles
 from aligner.models.pairs import reads_pairs
 from aligner.serving.protocol import ModelDescription
 from aligner.workers.function_sum import FunctionSum
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from aligner.algorithm.readout import HeadReadout
+    from aligner.models.model_files import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,8 @@ class ServedModel:
 
     def read_out(self, head_outputs: list[np.ndarray]) -> list[np.ndarray]:
         """Turn each row's attributes, as the back end gives them, into rewards or values."""
+        import torch  # a server that has only reward functions does without it
+
         return [self.readout(torch.from_numpy(attributes)).numpy() for attributes in head_outputs]
 
 
@@ -69,26 +65,3 @@ def describe_model(files: ModelFiles) -> ModelDescription:
         reads_pairs=reads_pairs(files),
         takes_template_arguments=True,
     )
-
-
-def scoring_spec(config: RewardConfig | CriticConfig, serving: ServerConfig, files: ModelFiles) -> ModelSpec:
-    return ModelSpec(
-        files=files,
-        layout=layout_of(config),
-        micro_batch_tokens=config.model.max_tokens_per_pass,
-        micro_batch_rows=config.model.forward_micro_batch_size,
-        width_multiple=serving.strip_sequence_length_to_multiple or 1,
-    )
-
-
-def load_reward_model(
-    config: RewardConfig | CriticConfig, serving: ServerConfig, files: ModelFiles, ranks: Ranks
-) -> ServedModel:
-    """Load the frozen model of the reward server, or of a critic that gives rewards too."""
-    readout = HeadReadout.of(config.model, files.num_attributes, files.metadata)
-    if files.pair_input is None and reads_pairs(files):
-        log.info(
-            "The reward model is an encoder with one score, so it reads a prompt and its response as a pair. "
-            "If it was trained on single texts, set model.pair_input=false."
-        )
-    return ServedModel(files, create_backend(scoring_spec(config, serving, files), ranks), readout)

@@ -19,3 +19,9 @@ def test_micro_batches_hold_every_row_once_within_their_budget(lists, budget):
     for members in padded:
         lengths = [len(rows[i]) for i in members]
         assert max(lengths) * len(lengths) <= min(budget, sum(lengths) + 32)
+
+
+def test_micro_batches_are_even_unless_there_are_only_two():
+    rows = [np.full(10, i) for i in range(12)]
+    assert [len(members) for members in packed_micro_batches(rows, 55, None)] == [4, 4, 4]
+    assert [len(members) for members in packed_micro_batches(rows, 105, None)] == [10, 2]

@@ -102,3 +102,8 @@ def test_an_actor_that_is_started_by_hand_refuses_an_answer_that_its_server_coul
 
 def test_a_users_keyword_arguments_stay_out_of_the_description(server):
     assert server.connection.describe("reward_model").shipped_function_kwargs is None
+
+
+def test_a_server_with_only_functions_does_not_load_torch(tmp_path):
+    with Server("reward", tmp_path, "reward_function=aligner.rewards:final_number") as server:
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()

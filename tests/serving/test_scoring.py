@@ -8,9 +8,10 @@ from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World
 from aligner.models.model_files import open_model
 from aligner.serving.description import describe_server
+from aligner.serving.model_loading import load_reward_model
 from aligner.serving.protocol import text_column
 from aligner.serving.scoring import ScoringService
-from aligner.serving.served_model import Scorers, load_reward_model
+from aligner.serving.served_model import Scorers
 from tests.support.backends import CPU
 
 

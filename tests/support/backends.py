@@ -22,7 +22,7 @@ from aligner.generation.builtin.decode_loop import DecodeRules
 from aligner.generation.builtin.engine import generate_on_this_rank
 from aligner.generation.engine_api import GenerationRequest
 from aligner.models.model_files import open_model
-from aligner.serving.served_model import scoring_spec
+from aligner.serving.model_loading import scoring_spec
 
 CPU = ComputeDevice(torch.device("cpu"), torch.float32)
 

@@ -9,8 +9,9 @@ from aligner.config.reward import RewardConfig
 from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World
 from aligner.serving.description import describe_server
+from aligner.serving.model_loading import load_reward_model
 from aligner.serving.scoring import ScoringService
-from aligner.serving.served_model import Scorers, load_reward_model
+from aligner.serving.served_model import Scorers
 from tests.support import plain
 from tests.support.backends import CPU
 

@@ -21,7 +21,8 @@ from aligner.distributed.ranks import Ranks
 from aligner.distributed.world import World
 from aligner.models.model_files import open_model
 from aligner.serving.description import describe_server
-from aligner.serving.served_model import Scorers, load_reward_model
+from aligner.serving.model_loading import load_reward_model
+from aligner.serving.served_model import Scorers
 from tests.reward import test_training as reward_training
 from tests.support import backends, plain, tiny
 
