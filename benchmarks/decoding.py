@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from measuring import silence_transformers
+from measuring import MALLOC_SETTINGS, silence_transformers
 from workload import MODEL, WORKLOADS, tokens_of
 
 WORKLOAD = WORKLOADS["reasoning"]
@@ -77,7 +77,7 @@ def main() -> None:
     questions = [tokens_of(record, tokenizer) for record in WORKLOAD.records(tokenizer)]
     command = [arguments.vllm.with_name("python"), Path(__file__).with_name("vllm_peer.py"), MODEL]
     command += [str(WORKLOAD.new_tokens), "compile" if arguments.compile else "eager"]
-    environment = os.environ | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    environment = os.environ | MALLOC_SETTINGS | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     pipe = subprocess.PIPE
     with (
         tempfile.NamedTemporaryFile() as log,

@@ -20,6 +20,13 @@ from aligner import open_run
 
 _DEADLINE_SECONDS = 3600
 _MIN_FREE_BYTES = 2**29  # a command that leaves the machine less memory than this is killed
+# aligner tunes malloc itself, so its peers get the same settings.
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**62),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 GRPO_SETTINGS = [
     f"reward.reward_function={Path(__file__).with_name('workload.py')}:length_reward",
     "actor.trainer.ppo={advantage_estimator:grpo,initial_policy_kl_penalty:0}",

@@ -10,17 +10,10 @@ from pathlib import Path
 from statistics import fmean, median
 
 from floor import best_rate, step_flops
-from measuring import OutOfMemory, Result, peak_memory, prepare, silence_transformers, time_aligner
+from measuring import MALLOC_SETTINGS, OutOfMemory, Result, peak_memory, prepare, silence_transformers, time_aligner
 from workload import GPU_WORKLOADS, MODEL, WORKLOADS, tokens_of
 
 ROOT = Path(__file__).resolve().parents[1]
-# aligner tunes malloc itself, so TRL gets the same settings.
-_MALLOC = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**62),
-    "MALLOC_ARENA_MAX": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-}
 # The fastest that --trl-micro-batches found.
 _TRL_MICRO_BATCH = {"reasoning": 4, "natural": 2, "bf16": 4, "standard": 8, "grouped": 8, "chat": 4}
 
@@ -47,7 +40,7 @@ def time_trl(folder: Path, name: str, settings: TrlSettings, model: str = MODEL)
     command = [settings.python, str(Path(__file__).with_name(script)), str(folder), name, f"--model={model}"]
     command += [f"--steps={settings.steps}", f"--micro-batch={settings.micro_batch}", f"--seed={settings.seed}"]
     environment = {"TRL_EXPERIMENTAL_SILENCE": "1", "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
-    gib = peak_memory(command, folder / "trl.log", environment | (_MALLOC if settings.tunes_malloc else {}))
+    gib = peak_memory(command, folder / "trl.log", environment | (MALLOC_SETTINGS if settings.tunes_malloc else {}))
     measured = json.loads((folder / "trl.json").read_text())
     timed = slice(settings.warm_up, None)
     return Result(fmean(measured["seconds"][timed]), gib, phases={}, lengths=measured["lengths"][timed])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aligner.backends import cpu_products
-from aligner.backends.cpu_products import product, transposed
+from aligner.backends.cpu_products import product, transposed, without_autocast
 
 _QUERIES_AT_ONCE = 256
 _MIN_SCORES = 2**14  # a shorter row gains less than its many small operations cost
@@ -31,7 +31,7 @@ class _CausalAttention(torch.autograd.Function):
     """Saves only its inputs. The backward pass recomputes each block's probabilities."""
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @without_autocast
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.scale = scale
@@ -43,7 +43,7 @@ class _CausalAttention(torch.autograd.Function):
         return _laid_out_as(outputs, query)
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @without_autocast
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
         queries = _by_key_head(query, key) * ctx.scale

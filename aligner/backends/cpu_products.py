@@ -1,12 +1,16 @@
 """Matrix products on CPU, with no gradient. Each uses the library and the memory layout that are fastest for it."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import channel_shuffle
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _MIN_ELEMENTS_TO_SHUFFLE = 2**14
 
 
@@ -19,6 +23,17 @@ def prefers_onednn() -> bool:
         return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     except OSError:
         return False
+
+
+def without_autocast(function: Callable[P, T]) -> Callable[P, T]:
+    """torch.autocast as a decorator is one object for all threads, and would restore another thread's settings."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.autocast("cpu", enabled=False):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -21,7 +21,7 @@ from aligner.config.dotted_keys import with_key
 from aligner.config.generator import CPU_CACHE_BYTES, GeneratorConfig
 from aligner.config.layout import layout_of
 from aligner.config.reward import RewardConfig
-from aligner.config.run import ModelRoleConfig, RoleConfig
+from aligner.config.run import ModelRoleConfig, RoleConfig, runs_a_model
 from aligner.models.model_files import ModelFiles
 from aligner.storage.checkpoints import RESUMABLE_CHECKPOINTS_KEPT
 
@@ -70,7 +70,7 @@ def host_bytes_per_node(config: RoleConfig, files: ModelFiles | None, workload: 
         return ranks * (_VLLM_BYTES + _CUDA_HOST_BYTES) if files else 0
     triton = 0 if isinstance(config, ActorConfig) else _TRITON_BYTES
     if files is None:
-        return _PYTHON_BYTES + triton
+        return triton  # a server that has only functions loads no torch
     return triton + ranks * (_PYTHON_BYTES + _CUDA_HOST_BYTES + peak_host_tensor_bytes(config, files, workload, gpu))
 
 
@@ -138,7 +138,8 @@ def _process_overhead(config: RoleConfig, device: TargetDevice) -> float:
         return _CUDA_BYTES
     if isinstance(config, ActorConfig):
         return _PYTHON_BYTES
-    return _PYTHON_BYTES + _TRITON_BYTES / layout_of(config).ranks  # a server's ranks share one Triton
+    python = _PYTHON_BYTES if runs_a_model(config) else 0
+    return python + _TRITON_BYTES / layout_of(config).ranks  # a server's ranks share one Triton
 
 
 def disk_bytes(config: ActorConfig | CriticConfig, files: ModelFiles, actor: ActorConfig, workload: Workload) -> int:

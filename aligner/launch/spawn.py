@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
@@ -56,6 +57,8 @@ def spawn_role(
     variables: dict[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
     """The process is killed when the calling thread ends, even if it froze before its first line of Python."""
+    trains_on_cpu = role.trains and (config.trainer.accelerator == "cpu" or not shutil.which("nvidia-smi"))
+    defaults = _MALLOC_SETTINGS if trains_on_cpu else {}
     resolved = config_file(config)
     try:
         return subprocess.Popen(
@@ -63,7 +66,7 @@ def spawn_role(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=_MALLOC_SETTINGS | os.environ | (variables or {}) | {_HANDOVER_VARIABLE: json.dumps(asdict(handover))},
+            env=defaults | os.environ | (variables or {}) | {_HANDOVER_VARIABLE: json.dumps(asdict(handover))},
             pass_fds=[resolved, *handover.descriptors()],
             preexec_fn=die_with_parent,
             start_new_session=True,  # so that Ctrl-C reaches only the parent

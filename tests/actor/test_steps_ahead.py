@@ -34,13 +34,14 @@ def train(models, reward_server, tmp_path):
 
 def test_the_stated_weights_sample_each_step_and_the_decoupled_loss_corrects_for_them(train, models, tmp_path):
     """Against plain autograd. Only the second of two global batches needs a forward pass for its old log-probs."""
-    sgd = "model.optim={name:sgd,lr:0.3,weight_decay:0,sched:{name:Constant,warmup_steps:0}}"
+    # At a rate of 0.3, these ten steps blow float32's own rounding up to 1e-4.
+    sgd = "model.optim={name:sgd,lr:0.15,weight_decay:0,sched:{name:Constant,warmup_steps:0}}"
     rows = train(TWO_AHEAD, sgd, "trainer.ppo={max_steps:5,gradient_clip_val:0}")
     assert versions(tmp_path / "run", 5) == [[0], [0], [0], [1], [2]]
     assert [row["buffer/staleness"] for row in rows[1:]] == [0, 1, 2, 2, 2]
     assert [row["buffer/generated"] for row in rows[1:]] == [7] * 5
     policy = plain.causal(models.policy)
-    optimizer = torch.optim.SGD(policy.parameters(), 0.3)
+    optimizer = torch.optim.SGD(policy.parameters(), 0.15)
     history = []
     weights = []
     for step in range(1, 6):

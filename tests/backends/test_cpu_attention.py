@@ -1,5 +1,7 @@
 """The CPU's attention for long rows, against the formula in float64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -49,3 +51,19 @@ def test_what_the_backward_pass_keeps_grows_no_faster_than_the_tokens(monkeypatc
         return sum(sizes)
 
     assert 0 < saved_bytes(2000) <= 10 * saved_bytes(200)
+
+
+def test_a_call_on_another_thread_leaves_this_threads_autocast_as_it_was(monkeypatch):
+    """The reference runs beside the policy. Its setting of autocast's cache would change the policy's rounding."""
+    blocks = cpu_attention._blocks
+
+    def after_another_threads_call(*arguments):
+        monkeypatch.setattr(cpu_attention, "_blocks", blocks)
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(cpu_attention.causal_attention, *states(2, 3), None).result()
+        return blocks(*arguments)
+
+    monkeypatch.setattr(cpu_attention, "_blocks", after_another_threads_call)
+    with torch.autocast("cpu", cache_enabled=False):
+        cpu_attention.causal_attention(*states(2, 3), None)
+        assert torch.is_autocast_enabled("cpu") and not torch.is_autocast_cache_enabled()

@@ -44,6 +44,7 @@ def a_lost_micro_batch(monkeypatch):
 def a_cache_that_is_not_compacted(monkeypatch):
     def keep_rows(self, rows):
         self._lengths = self._lengths[list(rows)]
+        self._prompts = self._prompts[list(rows)]
 
     monkeypatch.setattr(packed_decoder.PackedDecoder, "keep_rows", keep_rows)
 

@@ -62,7 +62,7 @@ def test_a_long_wait_and_a_suspension_are_not_silence_but_a_frozen_stub_is(start
         # While the critic alone is stopped, as by Ctrl-Z, Triton waits for it as it does for a long request.
         server.process.send_signal(signal.SIGSTOP)
         waiting = [pool.submit(values, server) for _ in range(3)]
-        time.sleep(1)
+        time.sleep(0.5)  # after a second, Triton checks its stub, and a suspension in that check can fail the request
         signal_all(family, signal.SIGSTOP)
         time.sleep(3)
         assert not any(request.done() for request in waiting)

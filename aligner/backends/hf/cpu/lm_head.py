@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aligner.backends.cpu_products import product, weight_gradient
+from aligner.backends.cpu_products import product, weight_gradient, without_autocast
 from aligner.backends.hf.cpu.gradient_buffers import kept_gradient
 
 _VOCABULARY_BLOCK = 1920
@@ -51,7 +51,7 @@ class _LogprobAndEntropy(torch.autograd.Function):
         return torch.stack([logprobs, entropies], dim=1)
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
+    @without_autocast
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, logprobs, log_normalizers = ctx.saved_tensors
         row_scales = -grad_output[:, :1] / ctx.temperature  # applied to [N, H] tensors, which are smaller than logits
