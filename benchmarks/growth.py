@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import median
 
 from measuring import peak_memory, prepare, run_command, silence_transformers, time_aligner, write_jsonl
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from workload import MODEL, ROLLOUTS, TEXT, WORKLOADS
 
 SMALL_MODEL = "distilbert/distilgpt2"
@@ -19,6 +18,8 @@ _LAUNCHES = 3
 
 def random_model(folder: Path, **sizes: int) -> str:
     """Save a small random model with a real tokenizer, and return its path."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
     config = AutoConfig.from_pretrained(MODEL, num_attention_heads=4, num_key_value_heads=2, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "tiny")
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / "tiny")
@@ -77,6 +78,8 @@ def measure_larger_steps(folder: Path) -> None:
 
 def measure_long_sequences(folder: Path) -> None:
     """GRPO on two samples of one prompt, with a small random model that has a large vocabulary."""
+    from transformers import AutoTokenizer
+
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 64}
     model = random_model(folder, **sizes, vocab_size=150_000)
     for tokens in (819, 4096, 8192):

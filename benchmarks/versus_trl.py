@@ -14,7 +14,7 @@ from measuring import MALLOC_SETTINGS, OutOfMemory, Result, peak_memory, prepare
 from workload import GPU_WORKLOADS, MODEL, WORKLOADS, tokens_of
 
 ROOT = Path(__file__).resolve().parents[1]
-# The fastest that --trl-micro-batches found.
+# docs/performance.md says which other sizes were tried.
 _TRL_MICRO_BATCH = {"reasoning": 4, "natural": 2, "bf16": 4, "standard": 8, "grouped": 8, "chat": 4}
 
 
