@@ -247,9 +247,8 @@ class PackedDecoder:
             self._cache[layer] = new_cache(*shape) if key.is_cpu else (key.new_zeros(shape), value.new_zeros(shape))
         cache = self._cache[layer]
         if value.dtype != cache[1].dtype:  # on a CPU, the cache is always in float32
-            return self._attend(running, joining, layer, query.float(), key.float(), value.float(), scale).to(
-                value.dtype
-            )
+            output = self._attend(running, joining, layer, query.float(), key.float(), value.float(), scale)
+            return output.to(value.dtype)
         if not joining:
             return running.attend(cache, query, key, value, scale)
         own = slice(running.count, None)

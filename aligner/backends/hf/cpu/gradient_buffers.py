@@ -1,7 +1,7 @@
 """Keeps each weight's gradient at one address, for a model on one CPU rank.
 
 Gradients that are allocated anew land among the activations, and outlive them. The gaps between them are then too small
-for the next micro-batch, and the process grows by a third. A weight with no gradient still has `grad` None.
+for the next micro-batch, and the process grows. A weight with no gradient still has `grad` None.
 """
 
 import torch

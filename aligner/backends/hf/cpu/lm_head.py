@@ -16,14 +16,12 @@ _KEPT_LOGITS = 2**26  # the backward pass recomputes any others
 def logprob_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
     """From hidden states [N, H] to [N, 2], through an LM head with no bias. The entropy has no gradient."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    with torch.autocast("cpu", enabled=False):
-        return _LogprobAndEntropy.apply(
-            hidden.to(dtype), weight, targets, temperature, entropy, torch.is_grad_enabled()
-        )
+    return _LogprobAndEntropy.apply(hidden.to(dtype), weight, targets, temperature, entropy, torch.is_grad_enabled())
 
 
 class _LogprobAndEntropy(torch.autograd.Function):
     @staticmethod
+    @without_autocast
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool, keep: bool
     ) -> Tensor:
