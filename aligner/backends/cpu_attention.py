@@ -35,10 +35,9 @@ class _CausalAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.scale = scale
-        queries = _by_key_head(query, key) * scale
-        values = _by_key_head(value, key)
+        queries, keys, values = (_by_key_head(states, key) for states in (query, key, value))
         outputs = torch.empty_like(queries)
-        for head, rows, probabilities in _blocks(queries, _by_key_head(key, key), query.shape[2]):
+        for head, rows, probabilities in _blocks(queries, keys * scale, query.shape[2]):
             outputs[head, rows] = product(probabilities, values[head, : probabilities.shape[1]])
         return _laid_out_as(outputs, query)
 
@@ -46,8 +45,8 @@ class _CausalAttention(torch.autograd.Function):
     @without_autocast
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        queries = _by_key_head(query, key) * ctx.scale
-        keys, values, grad_outputs = (_by_key_head(states, key) for states in (key, value, grad_output))
+        queries, values, grad_outputs = (_by_key_head(states, key) for states in (query, value, grad_output))
+        keys = _by_key_head(key, key) * ctx.scale
         grad_queries = torch.empty_like(queries)
         grad_keys, grad_values = keys.new_zeros(2, *keys.mT.shape)  # each [kv heads, D, S]
         for head, rows, probabilities in _blocks(queries, keys, query.shape[2]):
@@ -57,8 +56,8 @@ class _CausalAttention(torch.autograd.Function):
             grad_scores = torch.ops.aten._softmax_backward_data(grad_probabilities, probabilities, -1, torch.float32)
             grad_queries[head, rows] = product(grad_scores, keys[head, seen])
             grad_keys[head, :, seen].add_(product(transposed(queries[head, rows]), grad_scores))
-        grad_query = _laid_out_as(grad_queries.mul_(ctx.scale), query)
-        return grad_query, _laid_out_as(grad_keys.mT, key), _laid_out_as(grad_values.mT, value), None
+        grad_key = _laid_out_as(grad_keys.mul_(ctx.scale).mT, key)
+        return _laid_out_as(grad_queries, query), grad_key, _laid_out_as(grad_values.mT, value), None
 
 
 def _blocks(queries: Tensor, keys: Tensor, length: int) -> Iterator[tuple[int, slice, Tensor]]:
@@ -78,10 +77,14 @@ def _blocks(queries: Tensor, keys: Tensor, length: int) -> Iterator[tuple[int, s
 
 def _by_key_head(states: Tensor, key: Tensor) -> Tensor:
     """From [1, heads, T, D] to float32 [kv heads, T * group, D]. The heads that share a key head lie side by side."""
-    return states[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2).contiguous().flatten(1, 2).float()
+    return _contiguous(states[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2), torch.float32).flatten(1, 2)
 
 
 def _laid_out_as(by_key_head: Tensor, states: Tensor) -> Tensor:
     """The inverse of `_by_key_head`. In memory the result is [1, T, heads, D], as the model's layers have it."""
-    by_token = by_key_head.unflatten(1, (states.shape[2], -1)).transpose(0, 1).contiguous().flatten(1, 2)
-    return by_token.to(states.dtype).transpose(0, 1)[None]
+    by_token = _contiguous(by_key_head.unflatten(1, (states.shape[2], -1)).transpose(0, 1), states.dtype)
+    return by_token.flatten(1, 2).transpose(0, 1)[None]
+
+
+def _contiguous(states: Tensor, dtype: torch.dtype) -> Tensor:
+    return states.to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,6 +1,6 @@
 """Matrix products on CPU, with no gradient. Each uses the library and the memory layout that are fastest for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -36,6 +36,11 @@ def without_autocast(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer with this weight would multiply here."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The last three arguments ask for no fused activation.
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
@@ -46,6 +51,17 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if _uses_onednn(b) and (b.is_contiguous() or b.T.is_contiguous()):
         return onednn_linear(a, b.T)
     return a @ b
+
+
+def sum_of_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
+    """The sum of `a @ b` over pairs of matrices. Each product adds its own result, which saves a pass over the sum."""
+    total = product(lefts[0], rights[0])
+    for a, b in zip(lefts[1:], rights[1:], strict=True):
+        if _uses_onednn(b):
+            total = torch.ops.mkldnn._linear_pointwise.binary(a, total, b.T, None, "add")
+        else:
+            total.addmm_(a, b)
+    return total
 
 
 def weight_gradient(a: Tensor, b: Tensor) -> Tensor:

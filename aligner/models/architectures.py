@@ -23,7 +23,8 @@ class Architecture:
     packing: Literal["causal", "bidirectional"] | None = None
     # On CPU, the RMSNorms and gated MLPs are replaced by kernels that keep fewer activations for the backward pass.
     lean_layers: bool = False
-    # On CPU, each layer decodes through fused projections. This needs a layer that is built like Llama's or Qwen3's.
+    # On CPU, each layer decodes through fused projections. This needs a layer that is built like Llama's or Qwen3's,
+    # so the lean layers replace its attention block too.
     fast_decoding: bool = False
     # The megatron back end can train it, and generation can split it over tensor-parallel ranks.
     megatron: bool = False

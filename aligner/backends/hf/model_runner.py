@@ -53,9 +53,8 @@ class ModelRunner:
             self.adapters = Adapters(self.model, spec.files, training.lora, training.seed)
 
         cpu_kernels = kernels.available_on(self.compute)
-        self._float32_kernels = cpu_kernels and self.compute.dtype == torch.float32
-        if self._float32_kernels:
-            lean_layers.install(self.model)
+        if cpu_kernels:
+            lean_layers.install(self.model, self.packed)
         self._forward_pass = ForwardPass(self.model, spec, packed=self.packed, cpu_kernels=cpu_kernels)
         if training and training.checkpoint_activations:
             checkpoint_layers(self.model)
@@ -103,8 +102,8 @@ class ModelRunner:
                 parameter.data = parameter.data.clone()
         if kernels.available_on(self.compute):
             gradient_buffers.install(self.model)
-        if self._float32_kernels:
-            matmul.speed_up_layers(self.model, frozen=frozen)
+            if self.compute.dtype == torch.float32:
+                matmul.speed_up_layers(self.model, frozen=frozen)
 
     def _run(self, rows: Sequence[Row], tally: RoutingTally | None) -> Tensor:
         return self._forward_pass(rows, tally)

@@ -39,12 +39,15 @@ class _RunningRows:
     def attend(self, cache: _LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Store the new keys and values, and attend to the cache."""
         keys, values = cache
+        if query.is_cpu:
+            attention = self._on_cpu(keys, query.shape[1])
+            attention.store(keys, key)
+            attention.store(values, value)
+            return attention(query, keys, values, scale)
         places = (self._slots, slice(None), self._positions)
         keys[places] = key[0].transpose(0, 1)
         values[places] = value[0].transpose(0, 1)
         by_row = query[0].transpose(0, 1)  # [rows, heads, D]
-        if query.is_cpu:
-            return self._on_cpu(keys, query.shape[1])(by_row, keys, values, scale)[None]
         # The query heads that share a key head take the place of the sequence dimension: [rows, kv heads, group, D].
         grouped_query = by_row.unflatten(1, (key.shape[1], -1))
         used = (slice(self.count), slice(None), slice(self._mask.shape[-1]))

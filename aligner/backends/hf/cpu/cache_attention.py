@@ -31,6 +31,7 @@ class CacheAttention:
     def __init__(self, keys: Tensor, heads: int, lengths: np.ndarray, sources: np.ndarray, shared: np.ndarray) -> None:
         """Row i attends to `lengths[i]` positions. It reads the first `shared[i]` of them from slot `sources[i]`."""
         _, kv_heads, capacity, head_size = keys.shape
+        self._last_positions = (np.arange(len(lengths)), slice(None), lengths - 1)
         self._width = int(lengths.max())
         self._blocks = math.ceil(self._width / _BLOCK)
         positions = np.arange(self._blocks * _BLOCK)
@@ -48,13 +49,18 @@ class CacheAttention:
         components = planes[block_ends] * head_size + np.arange(head_size)  # [rows, kv heads, 1, blocks, D]
         self._keys = _Sums(components * (capacity // _BLOCK) + positions[block_ends] // _BLOCK, group)
 
+    def store(self, cache: Tensor, states: Tensor) -> None:
+        """Put [1, kv heads, rows, D] at each row's last position. For such small copies, numpy is twice as fast."""
+        cache.numpy()[self._last_positions] = states.numpy()[0].swapaxes(0, 1)
+
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """From the query [rows, heads, D] to the same shape."""
-        rows, heads, head_size = query.shape
-        scores = self._keys(keys.mT.view(-1, _BLOCK), torch.cat([query] * self._blocks, -1))
+        """From the query [1, heads, rows, D] to [1, rows, heads, D]."""
+        _, heads, rows, head_size = query.shape
+        query_by_block = query.numpy().swapaxes(0, 2).repeat(self._blocks, axis=2)  # [rows, heads, blocks, D]
+        scores = self._keys(keys.mT.view(-1, _BLOCK), torch.from_numpy(query_by_block))
         scores = scores.view(rows, heads, -1).narrow(2, 0, self._width)
         scores = torch.add(self._mask, scores, alpha=head_size**-0.5 if scale is None else scale)
-        return self._values(values.view(-1, head_size), scores.softmax(-1)).view(rows, heads, head_size)
+        return self._values(values.view(-1, head_size), scores.softmax(-1)).view(1, rows, heads, head_size)
 
 
 class _Sums:

@@ -29,6 +29,8 @@ def prepared_for_decoding(model: PreTrainedModel, dtype: torch.dtype) -> Iterato
         replaced_forwards(layers, fuse),
         replaced_forwards([model.base_model] if layers else [], lambda base: partial(_through_layers, base)),
         prepacked_weights(model, dtype, skip=fused_projections),
+        # This makes each operation cheaper. Without prepacked weights, it would have autocast cast them for each token.
+        torch.inference_mode(),
     ):
         yield
 

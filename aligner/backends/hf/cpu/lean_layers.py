@@ -9,15 +9,18 @@ from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from aligner.backends.cpu_products import product, weight_gradient
+from aligner.backends.hf.cpu.lean_attention import attention_forward
+from aligner.backends.hf.cpu.matmul import project
 from aligner.models.architectures import architecture_of
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 
-def install(model: PreTrainedModel) -> None:
-    """Replace the forward methods of the model's norms and MLPs, if its architecture allows that."""
-    if not architecture_of(model.config).lean_layers:
+def install(model: PreTrainedModel, packed: bool) -> None:
+    """Replace the forward methods of the model's norms, MLPs and attention, as far as its architecture allows."""
+    architecture = architecture_of(model.config)
+    if not architecture.lean_layers:
         return
     for module in model.modules():
         class_name = type(module).__name__
@@ -25,6 +28,8 @@ def install(model: PreTrainedModel) -> None:
             module.forward = partial(_norm_forward, module)
         elif class_name.endswith("MLP") and model.config.hidden_act == "silu":
             module.forward = partial(_mlp_forward, module)
+        elif class_name.endswith("Attention") and packed and architecture.fast_decoding:
+            module.forward = partial(attention_forward, module)
 
 
 def inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
@@ -34,15 +39,16 @@ def inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
 
 
 def _norm_forward(norm: "LlamaRMSNorm", hidden: Tensor) -> Tensor:
+    if not hidden.dtype == norm.weight.dtype == torch.float32:  # an output in bf16 cannot stand for the input
+        return type(norm).forward(norm, hidden)
     return _RMSNorm.apply(hidden, norm.weight, norm.variance_epsilon)
 
 
 def _mlp_forward(mlp: "LlamaMLP", hidden: Tensor) -> Tensor:
-    gate = mlp.gate_proj(hidden)
-    up = mlp.up_proj(hidden)
+    gate, up = project(hidden, mlp.gate_proj, mlp.up_proj)
     down_proj = mlp.down_proj
     if torch.is_grad_enabled() and type(down_proj) is nn.Linear and down_proj.bias is None:
-        return _SwiGLUAndDownProjection.apply(gate, up, down_proj.weight)
+        return _SwiGLUAndDownProjection.apply(gate, up, down_proj.weight.to(gate.dtype))
     return down_proj(_SwiGLU.apply(gate, up))
 
 

@@ -1,22 +1,24 @@
 """The LM head and its log-softmax on CPU, a block of the vocabulary at a time, so that logits stay in the cache."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aligner.backends.cpu_products import product, weight_gradient, without_autocast
+from aligner.backends.cpu_products import product, product_dtype, weight_gradient, without_autocast
 from aligner.backends.hf.cpu.gradient_buffers import kept_gradient
 
 _VOCABULARY_BLOCK = 1920
 _KEPT_LOGITS = 2**26  # the backward pass recomputes any others
+_LOG2_E = math.log2(math.e)  # torch's exp goes through MKL, and on AMD's processors exp2 is four times as fast
 
 
 def logprob_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
     """From hidden states [N, H] to [N, 2], through an LM head with no bias. The entropy has no gradient."""
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    return _LogprobAndEntropy.apply(hidden.to(dtype), weight, targets, temperature, entropy, torch.is_grad_enabled())
+    hidden = hidden.to(product_dtype(weight))
+    return _LogprobAndEntropy.apply(hidden, weight, targets, temperature, entropy, torch.is_grad_enabled())
 
 
 class _LogprobAndEntropy(torch.autograd.Function):
@@ -62,7 +64,7 @@ class _LogprobAndEntropy(torch.autograd.Function):
             logits = ctx.kept_logits.pop(0) if ctx.kept_logits else product(hidden, block_weight.T)
             scores = logits.float() if ctx.temperature == 1 else logits.float().div_(ctx.temperature)
             # The probabilities, less 1 at each target, are the gradient of the negative log-prob.
-            grad_scores = scores.sub_(log_normalizers[:, None]).exp_()
+            grad_scores = scores.sub_(log_normalizers[:, None]).mul_(_LOG2_E).exp2_()
             grad_scores[rows, columns] = logprobs[rows].expm1()
             grad_scores = grad_scores.to(hidden.dtype)
             grad_hidden += product(grad_scores, block_weight)
@@ -82,7 +84,7 @@ def _blocks(vocabulary: int, targets: Tensor) -> Iterator[tuple[slice, Tensor, T
 def _softmax_statistics(scores: Tensor, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's largest score. With x as the scores less that, also the sums of exp(x) and, if asked, of x exp(x)."""
     largest = scores.amax(-1)
-    shifted = scores - largest[:, None]
-    exponentials = shifted.exp()
+    exponents = (scores - largest[:, None]).mul_(_LOG2_E)
+    exponentials = exponents.exp2()
     sums = exponentials.sum(-1)
-    return largest, sums, exponentials.mul_(shifted).sum(-1) if entropy else torch.zeros_like(sums)
+    return largest, sums, exponentials.mul_(exponents).sum(-1) / _LOG2_E if entropy else torch.zeros_like(sums)

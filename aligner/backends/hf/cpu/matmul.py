@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from aligner.backends import cpu_products
-from aligner.backends.cpu_products import onednn_linear, product, weight_gradient
+from aligner.backends.cpu_products import onednn_linear, product, product_dtype, sum_of_products, weight_gradient
 
 LinearLayer: TypeAlias = nn.Linear | Conv1D  # GPT-2's Conv1D is a linear layer that stores its weight as [in, out]
 _MIN_WEIGHTS = 2**16  # a smaller matrix stays in the processor's cache, and gains nothing from another layout
@@ -24,6 +24,15 @@ def speed_up_layers(model: PreTrainedModel, frozen: bool) -> None:
             layer.forward = partial(_onednn_forward, layer)  # type: ignore[method-assign]
         elif frozen and type(layer) is nn.Linear:  # MKL is a tenth faster on a matrix that is stored [in, out]
             layer.weight.data = layer.weight.data.T.contiguous().T
+
+
+def project(inputs: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    """Each layer's output for the same inputs. Plain layers share one cast of the inputs, and one gradient for them."""
+    if not torch.is_grad_enabled() or any(type(layer) is not nn.Linear or layer.bias is not None for layer in layers):
+        return tuple(layer(inputs) for layer in layers)
+    weights = [layer.get_parameter("weight") for layer in layers]
+    dtype = product_dtype(weights[0])
+    return _Projections.apply(inputs.to(dtype), *(weight.to(dtype) for weight in weights))
 
 
 class PrepackedLinear:
@@ -95,3 +104,20 @@ class _OneDNNLinear(torch.autograd.Function):
         grad_bias = grad_output.flatten(0, -2).sum(0) if needs_grad_bias else None
         grad_inputs = product(grad_output, weight) if needs_grad_inputs else None
         return grad_inputs, grad_weight, grad_bias
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(inputs if any(ctx.needs_input_grad[1:]) else None, *weights)
+        return tuple(product(inputs, weight.T) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, *weights = ctx.saved_tensors
+        grad_inputs = sum_of_products([grad.flatten(0, -2) for grad in grad_outputs], weights)
+        grad_weights = [
+            weight_gradient(grad, inputs) if needed else None
+            for grad, needed in zip(grad_outputs, ctx.needs_input_grad[1:], strict=True)
+        ]
+        return grad_inputs.unflatten(0, grad_outputs[0].shape[:-1]), *grad_weights

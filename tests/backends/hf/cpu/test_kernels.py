@@ -6,7 +6,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from aligner.backends import cpu_attention, cpu_products
-from aligner.backends.hf.cpu import cache_attention, decode_layers, kernels, lean_layers, lm_head, matmul
+from aligner.backends.hf.cpu import (
+    cache_attention,
+    decode_layers,
+    kernels,
+    lean_attention,
+    lean_layers,
+    lm_head,
+    matmul,
+)
 from aligner.distributed.device import ComputeDevice
 from aligner.models.architectures import ARCHITECTURES
 from tests.backends.test_scoring import PACKABLE, SAMPLES
@@ -46,7 +54,9 @@ def record_calls(monkeypatch, owner, name):
     [
         ("llama", ["model.ppo.sampling_params.temperature=0.7"]),
         ("llama", ["model.activations_checkpoint_granularity=full", "model.peft.peft_scheme=lora"]),
+        ("llama", ["model.peft={peft_scheme:lora,lora_tuning:{target_modules:[attention_dense]}}"]),
         ("qwen2", []),
+        ("qwen3", []),
         ("qwen3", [LORA]),
         ("gpt2", []),
         ("gpt2", [LORA]),
@@ -86,6 +96,7 @@ def test_the_cpu_kernels_agree_with_plain_transformers(tmp_path, monkeypatch, ki
 def test_lean_layers_run_where_the_table_says_and_give_the_plain_gradients(tmp_path, monkeypatch, kind):
     norm_calls = record_calls(monkeypatch, lean_layers._RMSNorm, "backward")
     mlp_calls = record_calls(monkeypatch, lean_layers._SwiGLUAndDownProjection, "backward")
+    rope_calls = record_calls(monkeypatch, lean_attention._Rope, "backward")
     folder = save_model_with_random_norms(tmp_path, kind)
     backend = backends.policy(folder, "model.optim={name:sgd,lr:1,weight_decay:0}", "trainer.ppo.gradient_clip_val=0")
     rows = [backends.row(*sample) for sample in SAMPLES]
@@ -98,11 +109,36 @@ def test_lean_layers_run_where_the_table_says_and_give_the_plain_gradients(tmp_p
         assert len(mlp_calls) == LAYERS
     else:
         assert norm_calls == mlp_calls == []
+    assert len(rope_calls) == (2 * LAYERS if ARCHITECTURES[kind].fast_decoding else 0)
     logprobs = torch.cat([plain.logprobs(reference, *sample)[0] for sample in SAMPLES])
     np.testing.assert_allclose(np.concatenate(result.outputs)[:, 0], logprobs.detach(), atol=2e-5)
     (logprobs.sum() / 20).backward()
     expected = {name: weight - weight.grad for name, weight in reference.named_parameters()}
     torch.testing.assert_close(dict(backend.named_weights()), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "smollm3"])
+def test_in_bf16_the_kernels_gradients_are_about_as_exact_as_plain_autocasts(tmp_path, kind):
+    folder = save_model_with_random_norms(tmp_path, kind)
+    settings = "model.optim={name:sgd,lr:1,weight_decay:0}", "trainer.ppo.gradient_clip_val=0"
+    backend = backends.policy(folder, *settings, compute=ComputeDevice(torch.device("cpu"), torch.bfloat16))
+    rows = [backends.row(*sample) for sample in SAMPLES]
+    scores = backend.score(rows)
+    result = backend.train_step(rows, lambda outputs, _: outputs[:, 0].sum(), 1.0)
+    np.testing.assert_array_equal(np.concatenate(result.outputs), np.concatenate(scores))
+
+    def plain_step(autocast):
+        model = plain.causal(folder)
+        with torch.autocast("cpu", enabled=autocast):
+            loss = torch.cat([plain.logprobs(model, *sample)[0] for sample in SAMPLES]).sum()
+        loss.backward()
+        return {name: weight - weight.grad for name, weight in model.named_parameters()}
+
+    exact, rounded = plain_step(autocast=False), plain_step(autocast=True)
+    errors = {name: (weight - exact[name]).norm() for name, weight in backend.named_weights()}
+    ratios = [(error / (rounded[name] - exact[name]).norm()).item() for name, error in errors.items()]
+    assert np.median(ratios) < 2
+    assert max(ratios) < 5  # the error in a vector of eight numbers varies widely
 
 
 @pytest.mark.parametrize("kind", PACKABLE)
@@ -159,7 +195,7 @@ def test_a_row_reads_its_prompt_from_the_first_row_that_has_it():
         states.copy_(torch.randn(states.shape[1:], generator=torch.Generator().manual_seed(0)))
         states[1, :, :64] = torch.nan
     attention = cache_attention.CacheAttention(keys, 2, np.array([90, 90]), np.array([0, 0]), np.array([70, 70]))
-    first, second = attention(torch.ones(2, 2, 8), keys, values, None)
+    first, second = attention(torch.ones(1, 2, 2, 8), keys, values, None)[0]
     assert torch.equal(first, second)
 
 
