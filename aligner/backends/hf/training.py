@@ -107,6 +107,8 @@ class ModelTrainer:
                 (micro_batch_loss * self._world.size).backward()  # FSDP takes the mean over ranks, not the sum
             own_loss += micro_batch_loss.detach()
             own_outputs.add(outputs, members)
+            # On a CPU, the graph's nodes lie between the freed activations, and would keep those gaps from merging.
+            del forward, outputs, micro_batch_loss
         return own_loss, own_outputs, tallies
 
     def _micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -124,3 +126,15 @@ def test_a_non_finite_loss_changes_nothing_and_earlier_steps_can_be_undone(model
     for backend in (failing, unbroken):
         backend.train_step(ROWS, raise_logprobs, 1.0)
     assert failing.digest() == unbroken.digest()
+
+
+def test_a_micro_batchs_graph_is_gone_before_the_next_forward_pass(models):
+    """Its nodes would split the heap's free space, and the process would grow by half of the activations."""
+    backend = backends.policy(models.policy, "model.micro_batch_size=1")
+    nodes = []
+    still_alive = []
+    model = backend._runner.model.base_model
+    model.register_forward_pre_hook(lambda *_: still_alive.append(sum(node() is not None for node in nodes)))
+    model.norm.register_forward_hook(lambda _, inputs, output: nodes.append(weakref.ref(output.grad_fn)))
+    backend.train_step(ROWS, raise_logprobs, 1.0)
+    assert still_alive == [0] * len(ROWS)
