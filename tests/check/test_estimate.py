@@ -161,18 +161,23 @@ def test_gradients_and_optimizer_state_match_what_the_optimizer_holds(policy, se
 
 
 @pytest.mark.parametrize(
-    ("settings", "low", "high"),
+    ("settings", "cpu_kernels", "low", "high"),
     [
-        # One formula serves every kernel. The fused float32 kernels for CPU save less than it says.
-        ([], 1.5, 1.7),
-        (["model.micro_batch_size=2"], 1.5, 1.7),
-        (["model.max_tokens_per_pass=144"], 1.5, 1.7),
-        # Autocast saves more than it says: the norms stay in float32, and each projection casts its own input.
-        ([BF16], 0.63, 0.75),
+        # One formula serves every kernel. The CPU's lean layers save less than it says.
+        ([], True, 1.5, 1.7),
+        (["model.micro_batch_size=2"], True, 1.5, 1.7),
+        (["model.max_tokens_per_pass=144"], True, 1.5, 1.7),
+        ([BF16], True, 1.1, 1.3),
+        # transformers' layers, which a GPU runs, save more under autocast: the norms stay in float32, and each
+        # projection casts its own input.
+        ([BF16], False, 0.63, 0.75),
     ],
     ids=str,
 )
-def test_activations_stay_at_a_known_ratio_to_what_autograd_saves(policy, settings, low, high):
+def test_activations_stay_at_a_known_ratio_to_what_autograd_saves(
+    policy, monkeypatch, settings, cpu_kernels, low, high
+):
+    monkeypatch.setattr("aligner.backends.hf.cpu.kernels.available_on", lambda compute: cpu_kernels)
     actor = Actor(policy, *settings)
     assert_ratio(actor.training.activations, saved_for_backward(actor.backend()), low, high)
 
