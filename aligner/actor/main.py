@@ -35,7 +35,7 @@ from aligner.config.run import log_dir, without_adapters
 from aligner.context import RoleContext
 from aligner.data.training_prompts import PromptData
 from aligner.environments.host_messages import HostDescription
-from aligner.errors import raise_problems
+from aligner.errors import counted, raise_problems
 from aligner.rollouts.buffer import RolloutBuffer
 from aligner.storage.branch_point import pending_branch
 from aligner.storage.replay import ReplayData, dump_metadata
@@ -184,10 +184,10 @@ def _plan_run(config: ActorConfig, available_rollouts: int) -> RunPlan:
     available_steps = math.ceil(available_rollouts / per_step)
     if ppo.max_steps > available_steps and ppo.replay_from is None:
         log.warning(
-            "trainer.ppo.max_steps=%d, but max_epochs=%d of these prompts last %d steps. Raise max_epochs for more.",
+            "trainer.ppo.max_steps=%d, but max_epochs=%d of these prompts last %s. Raise max_epochs for more.",
             ppo.max_steps,
             ppo.max_epochs,
-            available_steps,
+            counted(available_steps, "step"),
         )
     return RunPlan(_planned_rollouts(config, available_rollouts), per_step, ppo.num_inner_epochs, config.model.seed)
 

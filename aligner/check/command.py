@@ -44,7 +44,7 @@ def check(config: RunConfig, roles: dict[str, RoleConfig], placed: dict[str, Rol
     raise_problems(problems)
 
     if cluster or shutil.which("sbatch"):
-        for files in inspection.files.values():
+        for files in {files.source: files for files in inspection.files.values()}.values():
             with collect_problems(problems):
                 prefetch_model(files)
         raise_problems(problems)

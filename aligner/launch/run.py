@@ -38,7 +38,7 @@ def run(config: RunConfig, launched_at: float | None = None) -> Paused | None:
     ):
         for name, child in children.items():  # if this has to wait for space, Ctrl-C still ends it
             create_log(child.log_file, roles[name])
-        display.say(f"Starting {', '.join(sorted(children))}. Their logs are {config.run_dir}/<role>/output.log")
+        display.say(f"Starting {', '.join(sorted(children))}. Each role logs to {config.run_dir}/<role>/output.log")
         supervisor = Supervisor(children, display, config.max_restarts)
         with reported_if_stopped(config, results), display:
             supervisor.run()
