@@ -19,7 +19,7 @@ _BATCH_SIZE_HINT = 16  # oneDNN chooses a prepacked weight's layout for inputs w
 
 
 def speed_up_layers(model: PreTrainedModel, frozen: bool) -> None:
-    for layer in _large_layers(model.base_model):
+    for layer in filter(_is_large, _linear_layers(model.base_model)):
         if cpu_products.prefers_onednn():
             layer.forward = partial(_onednn_forward, layer)  # type: ignore[method-assign]
         elif frozen and type(layer) is nn.Linear:  # MKL is a tenth faster on a matrix that is stored [in, out]
@@ -51,8 +51,9 @@ class PrepackedLinear:
 
 @contextmanager
 def prepacked_weights(model: nn.Module, dtype: torch.dtype, skip: Container[nn.Module]) -> Iterator[None]:
-    """Inside the block, the model's large linear layers use prepacked copies of their weights."""
-    layers = [layer for layer in _large_layers(model) if layer not in skip]
+    """Inside the block, the linear layers that are large or need a cast use prepacked copies of their weights."""
+    candidates = [layer for layer in _linear_layers(model) if layer not in skip]
+    layers = [layer for layer in candidates if _is_large(layer) or layer.weight.dtype != dtype]
     with replaced_forwards(layers, lambda layer: PrepackedLinear(_weight(layer), layer.bias, dtype)):
         yield
 
@@ -70,9 +71,12 @@ def replaced_forwards(layers: Iterable[Any], make_forward: Callable[[Any], Calla
             layer.forward = forward
 
 
-def _large_layers(model: PreTrainedModel) -> list[LinearLayer]:
-    layers = [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
-    return [layer for layer in layers if layer.weight.numel() >= _MIN_WEIGHTS]
+def _linear_layers(model: PreTrainedModel) -> list[LinearLayer]:
+    return [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
+
+
+def _is_large(layer: LinearLayer) -> bool:
+    return layer.weight.numel() >= _MIN_WEIGHTS
 
 
 def _weight(layer: LinearLayer) -> Tensor:

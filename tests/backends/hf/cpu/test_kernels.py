@@ -158,6 +158,21 @@ def test_fused_layers_decode_where_the_table_says_and_give_the_plain_logprobs(tm
         np.testing.assert_allclose(completion.logprobs, expected, atol=5e-5)
 
 
+@pytest.mark.parametrize("settings", [[], [LORA]], ids=["all weights", "LoRA"])
+def test_decoding_in_bf16_casts_no_weight_again_for_each_token(tmp_path, settings):
+    folder = tiny.save_model(tmp_path)
+    backend = backends.policy(folder, *settings, compute=ComputeDevice(torch.device("cpu"), torch.bfloat16))
+
+    def casts_of_weights(tokens):
+        rules = backends.rules(folder, f"length_params.min_length={tokens}", max_length=tokens)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            backends.generate(backend, rules, [[1, 3]])
+        shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]
+        return sum(len(shape) == 2 and shape[0] > 2 for shape in shapes)  # activations have two rows at most
+
+    assert casts_of_weights(3) == casts_of_weights(6) > 0
+
+
 @pytest.mark.parametrize("small", [1e-6, 0.0])
 def test_a_norm_with_a_tiny_weight_has_the_plain_gradients(small):
     torch.manual_seed(0)
