@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from aligner.serving.protocol import HEARTBEAT_SECONDS
 from tests.support import runs
 from tests.support.faults import fault, run_with_faults
 from tests.support.processes import ALIGNER, ROOT, Child, aligner, wait_until
@@ -72,7 +73,8 @@ def test_a_run_that_is_two_steps_ahead_ends_the_same_whichever_role_is_hit(model
         [fault("actor", "train", 10, "everything", signal.SIGTERM)],
         [
             fault("actor", "generate", 330, "everything", signal.SIGINT),
-            fault("actor", "train", 2, ["critic"], signal.SIGTERM),
+            # The actor hears of this at its next heartbeat. A fast machine could finish the run before that.
+            fault("actor", "train", 2, ["critic"], signal.SIGTERM, wait=3 * HEARTBEAT_SECONDS),
         ],
     ],
     ids=["in an update", "in generation, then the critic alone"],

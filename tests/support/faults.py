@@ -6,8 +6,8 @@ import signal
 from tests.support.processes import ALIGNER, ROOT, Child, wait_until
 
 
-def fault(role, point, call, victims=None, number=signal.SIGKILL):
-    return {"role": role, "point": point, "call": call, "victims": victims or [role], "signal": number}
+def fault(role, point, call, victims=None, number=signal.SIGKILL, wait=0):
+    return {"role": role, "point": point, "call": call, "victims": victims or [role], "signal": number, "wait": wait}
 
 
 def run_with_faults(folder, settings, faults):

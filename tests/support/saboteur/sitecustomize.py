@@ -1,8 +1,9 @@
 """Put on PYTHONPATH, this makes the roles of a run send signals at exact points of their work.
 
-TEST_FAULTS names a folder. Each NAME.json in it is {"role", "point", "call", "victims", "signal"}: in that role's
-process, just after its call-th pass through the point, the victims get the signal. The file is then renamed to
-NAME.fired, which is the proof that it happened. Faults fire in the order of their names.
+TEST_FAULTS names a folder. Each NAME.json in it is {"role", "point", "call", "victims", "signal", "wait"}: in that
+role's process, just after its call-th pass through the point, the victims get the signal, and the role waits that many
+seconds. The file is renamed to NAME.fired, which is the proof that it happened. Faults fire in the order of their
+names.
 """
 
 import importlib.abc
@@ -60,6 +61,7 @@ def passed(folder, role, point, calls):
                         os.kill(process.pid, fault["signal"])
                     except ProcessLookupError:
                         continue
+                time.sleep(fault["wait"])
 
 
 class Finder(importlib.abc.MetaPathFinder):
