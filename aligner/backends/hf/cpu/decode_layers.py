@@ -24,7 +24,7 @@ def prepared_for_decoding(model: PreTrainedModel, dtype: torch.dtype) -> Iterato
     """Inside the block, the layers that can be fused are fused. The other linear layers get prepacked weights."""
     layers = _fusable_layers(model)
     fused_projections = {projection for layer in layers for projection in _qkv(layer) + _gate_and_up(layer)}
-    fuse = partial(_FusedLayer, rope=_Rope(), dtype=dtype)
+    fuse = partial(_FusedLayer, rope=_PairedRope(), dtype=dtype)
     with (
         replaced_forwards(layers, fuse),
         replaced_forwards([model.base_model] if layers else [], lambda base: partial(_through_layers, base)),
@@ -90,7 +90,7 @@ class _Norm:
         return (hidden * self._weight).div_(length.hypot_(self._smallest_length))
 
 
-class _Rope:
+class _PairedRope:
     """RoPE as one complex product. That needs each pair of components side by side, where the model has two halves.
 
     Queries and keys are reordered alike, so their products do not change. The cache then holds reordered keys.
@@ -115,7 +115,7 @@ class _Rope:
 class _FusedLayer:
     """Takes the place of a decoder layer's forward method."""
 
-    def __init__(self, layer: "LlamaDecoderLayer", rope: _Rope, dtype: torch.dtype) -> None:
+    def __init__(self, layer: "LlamaDecoderLayer", rope: _PairedRope, dtype: torch.dtype) -> None:
         epsilon = layer.input_layernorm.variance_epsilon
         self._attention_norm = _Norm(layer.input_layernorm.weight, epsilon)
         self._attention = _FusedAttention(layer, rope, dtype)
@@ -132,7 +132,7 @@ class _FusedLayer:
 
 
 class _FusedAttention:
-    def __init__(self, layer: "LlamaDecoderLayer", rope: _Rope, dtype: torch.dtype) -> None:
+    def __init__(self, layer: "LlamaDecoderLayer", rope: _PairedRope, dtype: torch.dtype) -> None:
         attention = layer.self_attn
         self._rope = rope
         self._o_proj = attention.o_proj
